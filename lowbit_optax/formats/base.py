@@ -1,0 +1,93 @@
+"""What a format is, and the views of a float's bits that all formats work on."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+MAGNITUDE = 0x7FFFFFFF
+INFINITY = 0x7F800000
+OCTAVE = 1 << 23  # A positive float's bits are a piecewise-linear logarithm with this step per doubling.
+
+
+class Noise(NamedTuple):
+    """Uniform uint32 words for one block: one per element for the codes, and a scalar for the scale word."""
+
+    element: Array
+    block: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A way to store one block of one moment.
+
+    Attributes:
+      name: What checkpoints record. It alone fixes the meaning of the codes.
+      bits: The width of one code.
+      relative: Whether the codes hold the moment divided by a root of its non-negative partner.
+    """
+
+    name: str
+    bits: int
+    relative: bool = False
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type in which codes are stored."""
+        return np.dtype(np.uint8 if self.bits <= 8 else np.uint16)
+
+    @property
+    def scaled(self) -> bool:
+        """Whether each block has an int32 scale word."""
+        return True
+
+    def root(self, partner: Array) -> Array:
+        """What a relative format divides by: within 7% of the square root, and never zero."""
+        return as_float((as_bits(partner) >> 1) + 0x1FC00000)
+
+    def decode(self, codes: Array, scale: Any) -> Array:
+        """The float32 values of one block."""
+        raise NotImplementedError
+
+    def encode(self, values: Array, old_scale: Any, noise: Noise) -> tuple[Array, Array | None]:
+        """The codes and the scale word of one block of float32 values."""
+        raise NotImplementedError
+
+
+def as_bits(x: Array) -> Array:
+    """The int32 with the same bits."""
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def as_float(x: Array) -> Array:
+    """The float32 with the same bits."""
+    return lax.bitcast_convert_type(x, jnp.float32)
+
+
+def as_unsigned(x: Array) -> Array:
+    """The uint32 with the same bits."""
+    return lax.bitcast_convert_type(x, jnp.uint32)
+
+
+def select(condition: Array, yes: Any, no: Any) -> jax.Array:
+    """`jnp.where` for an array and an array or Python number, in 32 bits even when x64 is enabled."""
+    dtype = jnp.result_type(yes, no)
+    return jnp.where(condition, jnp.asarray(yes, dtype), jnp.asarray(no, dtype))
+
+
+def clamp(x: Array, low: Any, high: Any) -> Array:
+    """`x` held within [low, high]."""
+    return jnp.minimum(jnp.maximum(x, low), high)
+
+
+def finite_or_zero(x: Array) -> Array:
+    """Zeroes what is not finite, so that it cannot set the scale of its neighbours."""
+    return select(jnp.abs(x) < np.float32(np.inf), x, 0.0)
+
+
+def largest(magnitudes: Array) -> Array:
+    """The block's greatest non-negative float. Integer reductions are the cheapest on every device."""
+    return as_float(jnp.max(as_bits(magnitudes)))

@@ -1,0 +1,54 @@
+"""Stochastic rounding that depends only on the step, the parameter and the element's position."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from lowbit_optax.formats.base import as_bits, as_float, select
+
+_GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
+_PLASTIC = np.uint32(0xC13FA9A9)  # 2**32 over the plastic number
+
+
+def dither(index: Array, step: Array, salt: Array) -> Array:
+    """Uniform uint32 words, of which the high bits are the good ones.
+
+    Each element steps through a golden-ratio sequence. That covers the interval more evenly than random numbers
+    do, so the rounding errors of a slowly moving value cancel sooner.
+    """
+    offset = salt * np.uint32(0x85EBCA6B)
+    offset = (offset ^ (offset >> 15)) * np.uint32(0xC2B2AE35)
+    return index * _PLASTIC + (step * _GOLDEN + offset)
+
+
+def centred(noise: Array) -> Array:
+    """The words as float32 in [-0.5, 0.5]."""
+    return as_bits(noise).astype(jnp.float32) * 2.0**-32
+
+
+def round_bits(bits: Array, dropped: int, noise: Array) -> Array:
+    """Rounds an int32 to a multiple of `2**dropped`, without bias."""
+    return (bits + as_bits(noise >> (32 - dropped))) & -(1 << dropped)
+
+
+def round_to(x: Array, dtype: DTypeLike, noise: Array) -> Array:
+    """Rounds float32 values, without bias, to float32 values that `dtype` holds exactly.
+
+    Args:
+      x: The values. Those that are not finite are kept; those that overflow `dtype` become infinite.
+      dtype: bfloat16 or float16.
+      noise: Uniform uint32 words. 0x80000000 rounds to nearest, ties away from zero.
+    """
+    info = jnp.finfo(dtype)
+    dropped = 23 - info.nmant
+    size = jnp.abs(x)
+    if info.minexp > -126:
+        # Subnormals are as far apart as the lowest normal octave's values, so round them there.
+        lift = select(size < float(info.tiny), float(info.tiny), jnp.zeros_like(size))
+        rounded = as_float(round_bits(as_bits(size + lift), dropped, noise)) - lift
+    else:
+        rounded = as_float(round_bits(as_bits(size), dropped, noise))
+    overflow = (np.float32(info.max).view(np.int32) + np.int32(1 << (dropped - 1))).view(np.float32)
+    rounded = select(size < overflow, jnp.minimum(rounded, float(info.max)), size * np.float32(np.inf))
+    return as_float(as_bits(rounded) | (as_bits(x) & -(1 << 31)))
