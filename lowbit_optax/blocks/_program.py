@@ -1,0 +1,168 @@
+"""The block program: straight-line arithmetic on one block, with no shapes in it."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ._layout import Layout
+
+# Arithmetic is on float32, int32, uint32 and bool. Other types are only loaded, converted and stored.
+ELEMENTWISE: dict[str, Callable[..., jax.Array]] = {
+    "add": lax.add,
+    "sub": lax.sub,
+    "mul": lax.mul,
+    "div": lax.div,
+    "neg": lax.neg,
+    "abs": lax.abs,
+    "max": lax.max,
+    "min": lax.min,
+    "sqrt": lax.sqrt,
+    "rsqrt": lax.rsqrt,
+    "round": functools.partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN),
+    "eq": lax.eq,
+    "ne": lax.ne,
+    "lt": lax.lt,
+    "le": lax.le,
+    "gt": lax.gt,
+    "ge": lax.ge,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+    "not": lax.bitwise_not,
+    "shift_left": lax.shift_left,
+    "shift_right_logical": lax.shift_right_logical,
+    "shift_right_arithmetic": lax.shift_right_arithmetic,
+    "select_n": lax.select_n,
+}
+# Each reduction, and the elementwise operation that it folds over a block.
+REDUCTIONS = {"reduce_max": "max", "reduce_min": "min", "reduce_sum": "add"}
+
+
+class UnsupportedError(NotImplementedError):
+    """A back end cannot run this program, or cannot run here."""
+
+
+class Kind(enum.IntEnum):
+    """How often a value varies. An operation's arguments broadcast to the greatest kind among them."""
+
+    SCALAR = 0
+    BLOCK = 1
+    ELEMENT = 2
+
+
+class Port(NamedTuple):
+    """An array that a program reads or writes.
+
+    With `per_byte` above 1 the array holds packed codes, which the program sees one to a uint8. A block of `n`
+    elements then takes `h = ceil(n / per_byte)` bytes, and byte `j` holds elements `j, j + h, ...` from its low bits up.
+    """
+
+    kind: Kind
+    dtype: np.dtype
+    per_byte: int = 1
+
+    def shape(self, layout: Layout) -> tuple[int, ...]:
+        if self.kind == Kind.ELEMENT:
+            return layout.codes_shape(self.per_byte)
+        return layout.scales_shape if self.kind == Kind.BLOCK else ()
+
+
+class Op(NamedTuple):
+    """One operation; `args` are the positions of earlier ones.
+
+    `name` is a key of ELEMENTWISE or REDUCTIONS, or one of:
+
+    - "input": port number `value`.
+    - "const": the scalar whose bytes are `value`.
+    - "start": the flat position in the array of the block's first element, as a uint32 that wraps.
+    - "lane": the element's position in its block, as a uint32.
+    - "convert", "bitcast": the argument as `dtype`.
+
+    A reduction skips the lanes that a short block lacks.
+    """
+
+    name: str
+    args: tuple[int, ...]
+    dtype: np.dtype
+    kind: Kind
+    value: Any = None
+
+    @property
+    def constant(self) -> np.generic:
+        return np.frombuffer(self.value, self.dtype)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What to compute for each block of an array.
+
+    Attributes:
+        block: Elements in a full block, a multiple of 8.
+        inputs: The arrays read.
+        outputs: The arrays written.
+        ops: The operations, each after its arguments.
+        results: For each output, the operation that gives it. A lesser kind is broadcast.
+        aliases: Pairs (input, output) that should share their memory.
+    """
+
+    block: int
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    ops: tuple[Op, ...]
+    results: tuple[int, ...]
+    aliases: tuple[tuple[int, int], ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.block, self.ops, self.results, self.aliases))
+
+    @functools.cached_property
+    def blockwise(self) -> bool:
+        """Whether the result depends on where the blocks end."""
+        return any(port.kind == Kind.BLOCK or port.per_byte > 1 for port in self.inputs + self.outputs)
+
+    @functools.cached_property
+    def positional(self) -> bool:
+        """Whether the result depends on where in the array a block is."""
+        return any(op.name == "start" for op in self.ops)
+
+    def given_starts(self) -> "Program":
+        """This program reading each block's position from one more input, as a shard of a larger array must."""
+        port = Port(Kind.BLOCK, np.dtype(np.uint32))
+        read = Op("input", (), port.dtype, port.kind, len(self.inputs))
+        ops = tuple(read if op.name == "start" else op for op in self.ops)
+        return dataclasses.replace(self, inputs=(*self.inputs, port), ops=ops)
+
+
+class Leaf(NamedTuple):
+    """One run of a program: an array for each input port. Each has the size, if not the shape, that its port names."""
+
+    layout: Layout
+    operands: Sequence[jax.Array]
+
+
+def apply(op: Op, args: Sequence[jax.Array]) -> jax.Array:
+    """An elementwise operation, "convert" or "bitcast" in JAX, on arguments that are scalars or of one shape."""
+    if op.name == "convert":
+        return lax.convert_element_type(args[0], op.dtype)
+    if op.name == "bitcast":
+        return lax.bitcast_convert_type(args[0], op.dtype)
+    return ELEMENTWISE[op.name](*args)
+
+
+def identity(op: Op) -> np.generic:
+    """The value that leaves the reduction `op` unchanged."""
+    if op.name == "reduce_sum":
+        return op.dtype.type(0)
+    least, most = (-np.inf, np.inf) if op.dtype == np.float32 else (jnp.iinfo(op.dtype).min, jnp.iinfo(op.dtype).max)
+    return op.dtype.type(least if op.name == "reduce_max" else most)
