@@ -1,0 +1,89 @@
+"""A kernel as a Mosaic GPU kernel."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.experimental.mosaic.gpu as mgpu
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..blocks import REDUCTIONS, Kind, Op, apply
+from ..tiles import Kernel, Tile
+from . import _ptx
+from ._spans import Spans
+
+
+@functools.partial(jax.jit, static_argnames=("kernel", "interpret"))
+def launch(kernel: Kernel, operands: Sequence[jax.Array], interpret: bool = False) -> list[jax.Array]:
+    """Runs the kernel on flat arrays, on the GPU or in Pallas's interpreter."""
+    buffers: list[Any] = [jax.new_ref(x) if i in kernel.results else x for i, x in enumerate(operands)]
+    buffers += plgpu.kernel(
+        functools.partial(_body, kernel, interpret),
+        out_type=[buffer.type for buffer in kernel.buffers[kernel.operands :]],
+        grid=(kernel.tiles,),
+        grid_names=("tile",),
+        kernel_name="lowbit_optax",
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+    )(*buffers)
+    return [jax.freeze(buffers[i]) if i < kernel.operands else buffers[i] for i in kernel.results]
+
+
+def interpret(kernel: Kernel, operands: Sequence[Any]) -> list[np.ndarray]:
+    """Runs the kernel now, on the CPU."""
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        return jax.device_get(launch(kernel, operands, interpret=True))
+
+
+def _body(kernel: Kernel, interpret: bool, *refs: Any) -> None:
+    tile = kernel.tile
+    shapes = {Kind.BLOCK: (tile.blocks,), Kind.ELEMENT: (tile.blocks, tile.width)}
+    layouts = {Kind.BLOCK: _layout(tile).reduce(1), Kind.ELEMENT: _layout(tile)}
+
+    def iota(kind: Kind) -> jax.Array:
+        return plgpu.broadcasted_iota(np.uint32, shapes[kind], len(shapes[kind]) - 1, layout=layouts[kind])
+
+    def access(op: Op, args: list[jax.Array]) -> Any:
+        chosen = [refs[i] for i in op.value.buffers]
+        types = [layouts[kernel.ops[i].kind] for i in op.args]
+        args = list(map(plgpu.layout_cast, args, types))  # inline_mgpu does not do this for a constant.
+        result = plgpu.ShapeDtypeStruct(shapes[op.kind], op.dtype, layouts[op.kind]) if op.name == "load" else None
+        inline = plgpu.inline_mgpu(arg_types=[[plgpu.RefType()] * len(chosen), *types], return_type=result)
+        return inline(lambda _, *inside: getattr(_ptx, op.name)(op, *inside))(chosen, *args)
+
+    number = lax.axis_index("tile")
+    spans = Spans(kernel, refs, number)
+    values: list[Any] = []
+    for op in kernel.ops:
+        args = [values[i] for i in op.args]
+        if op.name == "const":
+            value = jnp.full(shapes[op.kind], op.constant)
+        elif op.name == "block":
+            value = iota(op.kind) + number.astype(np.uint32) * np.uint32(tile.blocks)
+        elif op.name == "lane":
+            value = iota(op.kind)
+        elif op.name == "widen":
+            value = plgpu.layout_cast(args[0], layouts[Kind.BLOCK])
+            value = plgpu.layout_cast(lax.broadcast_in_dim(value, shapes[op.kind], (0,)), layouts[op.kind])
+        elif op.name in REDUCTIONS:
+            value = getattr(lax, op.name)(plgpu.layout_cast(args[0], layouts[Kind.ELEMENT]), (1,))
+        elif op.name in ("load", "store"):
+            value = spans.access(op, *args) if interpret else access(op, args)
+        elif op.name == "barrier":
+            value = None if interpret else plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+        else:
+            value = apply(op, args)
+        values.append(value)
+    spans.write_back()
+
+
+def _layout(tile: Tile) -> Any:
+    """Each warp takes some whole blocks, and each thread one vector after another of one block."""
+    columns = tile.lanes * tile.vector
+    tiling = plgpu.Tiling(((tile.blocks, columns), (32 // tile.lanes, columns), (tile.vector,)))
+    layout = mgpu.TiledLayout(tiling, (-5,), (-3, -2), -1, _check_canonical=False).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)

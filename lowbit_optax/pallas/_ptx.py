@@ -1,0 +1,100 @@
+"""Masked loads and stores in PTX.
+
+Pallas's own have no mask, take 32-bit indices and name one array. These let one kernel body serve ragged rows,
+arrays past 2**31 elements and many leaves.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.experimental.mosaic.gpu as mgpu
+import numpy as np
+from jax.experimental.mosaic.gpu import utils
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
+from jaxlib.mlir.dialects import llvm
+
+from ..blocks import Op
+
+_GLOBAL = 1  # LLVM's number for the GPU's global address space.
+
+
+def load(op: Op, refs: Sequence[Any], *where: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    """The kernel operation "load"."""
+    layout = where[-1].layout
+    stored = _stored_type(op.dtype, layout.vector_length)
+    suffix, word, count = _words(stored)
+    registers = np.empty_like(where[-1].registers)
+    for index, address, mask in _addresses(op, refs, *where):
+        ptx = f"@${count + 1} ld.global{suffix} {_operands(0, count)}, [${count}];"
+        words = utils.inline_ptx(ptx, address, mask, result_types=[word] * count, has_side_effects=True)
+        if suffix == ".b8":
+            words = [arith.trunci(_integer(8), words[0])]
+        value = vector.bitcast(stored, vector.from_elements(ir.VectorType.get((count,), words[0].type), words))
+        registers[index] = arith.trunci(_vector(stored, _integer(1)), value) if op.dtype == bool else value
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=utils.is_signed(op.dtype))
+
+
+def store(op: Op, refs: Sequence[Any], *args: mgpu.FragmentedArray) -> None:
+    """The kernel operation "store"."""
+    *where, values = args
+    stored = _stored_type(op.dtype, values.layout.vector_length)
+    suffix, word, count = _words(stored)
+    for index, address, mask in _addresses(op, refs, *where):
+        value = arith.extui(stored, values.registers[index]) if op.dtype == bool else values.registers[index]
+        if suffix == ".b8":
+            words = [arith.extui(word, utils.bitcast(value, _integer(8)))]
+        else:
+            value = vector.bitcast(ir.VectorType.get((count,), word), value)
+            words = [_element(value, i) for i in range(count)]
+        utils.inline_ptx(f"st.global{suffix} [$0], {_operands(1, count)};", address, *words, predicate=mask)
+
+
+def _addresses(op: Op, refs: Sequence[Any], *where: mgpu.FragmentedArray) -> Iterator[tuple[Any, ir.Value, ir.Value]]:
+    """For each of a thread's vectors: its index among the registers, its address and whether it is there."""
+    *per_block, offsets, masks = where
+    leaf, block, row, gap = (_element(x.registers.item()) for x in per_block)
+    wide = _integer(64)
+    pointer = utils.memref_ptr(refs[0])
+    for number, ref in enumerate(refs[1:], 1):
+        chosen = arith.cmpi(arith.CmpIPredicate.eq, leaf, mgpu.c(number, leaf.type))
+        pointer = llvm.select(chosen, utils.memref_ptr(ref), pointer)
+    pointer = llvm.addrspacecast(llvm.PointerType.get(_GLOBAL), pointer)
+    start = arith.subi(
+        arith.muli(arith.extui(wide, block), mgpu.c(op.value.stride, wide)),
+        arith.muli(arith.extui(wide, row), arith.extui(wide, gap)),
+    )
+    item = _integer(8 * op.dtype.itemsize)
+    pointer = utils.getelementptr(pointer, [start], item)
+    for index, offset in np.ndenumerate(offsets.registers):
+        address = utils.getelementptr(pointer, [arith.extui(wide, _element(offset))], item)
+        yield index, address, _element(masks.registers[index])
+
+
+def _stored_type(dtype: np.dtype, length: int) -> ir.VectorType:
+    return ir.VectorType.get((length,), utils.dtype_to_ir_type(np.uint8 if dtype == bool else dtype))
+
+
+def _words(stored: ir.VectorType) -> tuple[str, ir.Type, int]:
+    """The instruction suffix that moves a vector, and the type and number of its registers. None has only 8 bits."""
+    bits = utils.bitwidth(stored)
+    if bits > 32:
+        return f".v{bits // 32}.b32", _integer(32), bits // 32
+    return f".b{bits}", _integer(max(bits, 16)), 1
+
+
+def _operands(first: int, count: int) -> str:
+    names = ", ".join(f"${first + i}" for i in range(count))
+    return f"{{{names}}}" if count > 1 else names
+
+
+def _integer(bits: int) -> ir.Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def _vector(like: ir.VectorType, element: ir.Type) -> ir.VectorType:
+    return ir.VectorType.get(like.shape, element)
+
+
+def _element(register: ir.Value, position: int = 0) -> ir.Value:
+    return vector.extract(register, dynamic_position=[], static_position=[position])

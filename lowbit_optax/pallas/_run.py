@@ -1,0 +1,48 @@
+"""Checks that Pallas can serve, and hands it the work. Each function returns what `xla.run` does."""
+
+from collections.abc import Sequence
+
+import jax
+from jax.extend.backend import get_default_device
+
+from .. import tiles
+from ..blocks import Leaf, Program, UnsupportedError
+
+_OLDEST_JAX = (0, 11, 2)
+
+
+def run(program: Program, leaves: Sequence[Leaf]) -> list[list[jax.Array]]:
+    """With Mosaic GPU, which compiles for the default device, or for Hopper if that is no GPU."""
+    _check_jax()
+    device = get_default_device()
+    if float(getattr(device, "compute_capability", 9)) < 8:
+        raise UnsupportedError(
+            f"Mosaic GPU needs an Ampere card or later, not {device.device_kind}. Try implementation='triton'."
+        )
+    from . import _mosaic
+
+    return tiles.run(program, leaves, _mosaic.launch)
+
+
+def interpret(program: Program, leaves: Sequence[Leaf]) -> list[list[jax.Array]]:
+    """With the Mosaic GPU kernel in Pallas's interpreter, on the CPU. It is slow."""
+    _check_jax()
+    from . import _mosaic
+
+    return tiles.run(program, leaves, tiles.on_host(_mosaic.interpret))
+
+
+def run_tpu(program: Program, leaves: Sequence[Leaf], interpret: bool = False) -> list[list[jax.Array]]:
+    """With the TPU kernel, or with that in Pallas's interpreter."""
+    _check_jax()
+    from . import _tpu
+
+    return [_tpu.run(program, leaf, interpret) for leaf in leaves]
+
+
+def _check_jax() -> None:
+    if jax.__version_info__ < _OLDEST_JAX:
+        raise UnsupportedError(
+            f"The Pallas kernels need jax {'.'.join(map(str, _OLDEST_JAX))} or later, on Python 3.12 or later. "
+            f"This is jax {jax.__version__}: upgrade it, or pass implementation='xla'."
+        )

@@ -1,0 +1,88 @@
+"""A kernel as the source of a Triton function, whose parameters are its operands and then its results."""
+
+import numpy as np
+
+from ..blocks import Kind, Op
+from ..tiles import Kernel
+
+NAME = "lowbit_optax"
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shift_left": "<<"}
+_INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_TEMPLATES = {name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()} | {
+    "neg": "{0} * -1",  # Triton's negation is a subtraction, which loses the sign of zero.
+    "abs": "tl.abs({0})",
+    "max": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "min": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    "sqrt": "tl.sqrt({0})",
+    "rsqrt": "tl.rsqrt({0})",
+    # From 2**23 up every float is whole. libdevice's rint is not in the interpreter.
+    "round": "tl.where(tl.abs({0}) < 8388608.0, ((tl.abs({0}) + 8388608.0 - 8388608.0).to(tl.uint32, bitcast=True)"
+    " | {0}.to(tl.uint32, bitcast=True) >> 31 << 31).to(tl.float32, bitcast=True), {0})",
+    "shift_right_logical": "({0}.to(tl.uint32) >> {1}.to(tl.uint32)).to({type})",
+    "shift_right_arithmetic": "({0}.to(tl.int32) >> {1}.to(tl.int32)).to({type})",
+    "select_n": "tl.where({0}, {2}, {1})",
+    "convert": "{0}.to({type})",
+    "bitcast": "{0}.to({type}, bitcast=True)",
+    # The interpreter runs tl.max and its like only if TRITON_INTERPRET was set before Triton was imported.
+    "reduce_max": "tl.reduce({0}, 1, tl.standard._elementwise_max)",
+    "reduce_min": "tl.reduce({0}, 1, tl.standard._elementwise_min)",
+    "reduce_sum": "tl.reduce({0}, 1, tl.standard._sum_combine)",
+    "barrier": "tl.debug_barrier()",
+}
+_FOR_INTEGERS = {"div": "{0} // {1}", "neg": "~{0} + 1"}
+# Triton's own pass over a NaN, where XLA's return it.
+_ANY_NAN = _TEMPLATES["reduce_sum"].format("tl.where({0} == {0}, 0.0, {0})")
+_FOR_FLOATS = {name: f"{_TEMPLATES[name]} + {_ANY_NAN}" for name in ("reduce_max", "reduce_min")}
+# To nearest even. The interpreter's own conversion truncates.
+_TO_BFLOAT16 = (
+    "tl.where({0} == {0}, ({0}.to(tl.uint32, bitcast=True) + 0x7FFF + ({0}.to(tl.uint32, bitcast=True) >> 16 & 1))"
+    " >> 16, 0x7FC0).to(tl.uint16).to(tl.bfloat16, bitcast=True)"
+)
+
+
+def source(kernel: Kernel) -> str:
+    """The text of a function called NAME, which expects `triton.language` as `tl`."""
+    parameters = [f"buffer{i}" for i in range(kernel.operands)]
+    parameters += [f"buffer{i}" if i >= kernel.operands else f"alias{i}" for i in kernel.results]
+    lines = [f"v{i} = {_expression(kernel, op)}" for i, op in enumerate(kernel.ops)]
+    return f"def {NAME}({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _expression(kernel: Kernel, op: Op) -> str:
+    tile, args = kernel.tile, [f"v{i}" for i in op.args]
+    shape = [tile.blocks, tile.width] if op.kind == Kind.ELEMENT else [tile.blocks]
+    dtype = "tl.int1" if op.dtype == bool else f"tl.{op.dtype.name}"
+    if op.name == "const":
+        if op.dtype == np.float32:  # By its bits, since inf and nan have no literal.
+            return f"tl.full({shape}, {op.constant.view(np.uint32)}, tl.uint32).to({dtype}, bitcast=True)"
+        return f"tl.full({shape}, {int(op.constant)}, {dtype})"
+    if op.name == "block":
+        return f"(tl.program_id(0) * {tile.blocks} + tl.arange(0, {tile.blocks})).to({dtype})"
+    if op.name == "lane":
+        return f"tl.broadcast_to(tl.arange(0, {tile.width})[None, :], {shape}).to({dtype})"
+    if op.name == "widen":
+        return f"tl.broadcast_to({args[0]}[:, None], {shape})"
+    if op.name in ("load", "store"):
+        return _access(kernel, op, *args)
+    if op.name == "convert" and op.dtype.name == "bfloat16":
+        return _TO_BFLOAT16.format(*args)
+    special = _FOR_FLOATS if op.dtype == np.float32 else _FOR_INTEGERS
+    return (special.get(op.name) or _TEMPLATES[op.name]).format(*args, type=dtype)
+
+
+def _access(
+    kernel: Kernel, op: Op, leaf: str, block: str, row: str, gap: str, offset: str, mask: str, *value: str
+) -> str:
+    first, *others = op.value.buffers
+    pointer = f"buffer{first}"
+    for number, buffer in enumerate(others, 1):
+        pointer = f"tl.where({leaf} == {number}, buffer{buffer}, {pointer})"
+    start = f"{pointer} + ({block}.to(tl.int64) * {op.value.stride} - {row}.to(tl.int64) * {gap}.to(tl.int64))"
+    address = f"({start}){'[:, None]' * (op.kind == Kind.ELEMENT)} + {offset}.to(tl.int64)"
+    if op.kind == Kind.ELEMENT:
+        # Told the same vector for every type, Triton gives all values one layout and moves none between threads.
+        vector = kernel.tile.vector
+        address = f"tl.max_contiguous(tl.multiple_of({address}, [1, {vector * op.dtype.itemsize}]), [1, {vector}])"
+        mask = f"tl.max_constancy({mask}, [1, {vector}])"
+    return f"tl.{op.name}({', '.join([address, *value, mask])})"
