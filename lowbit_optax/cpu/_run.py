@@ -1,0 +1,100 @@
+"""Registers a program's kernel with XLA and calls it."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.resources
+import re
+import sys
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from ..blocks import Layout, Leaf, Program
+from . import _abi, _llvm
+from ._kernel import generate
+
+# Threads take this many elements at a time. Waking one is worth it for two such chunks.
+_CHUNK = 2**16
+ARGUMENT, RESULT, ADDRESS = range(3)
+
+
+def run(program: Program, leaves: Sequence[Leaf]) -> list[list[jax.Array]]:
+    """Runs all the leaves in one call. Returns each one's outputs, in the shapes that the ports name."""
+    arguments: list[jax.Array] = []
+    results: list[jax.ShapeDtypeStruct] = []
+    aliases, slots = {}, []
+    for leaf in leaves:
+        first, first_result = len(arguments), len(results)
+        aliases.update({first + source: first_result + target for source, target in program.aliases})
+        arguments += [x.reshape(port.shape(leaf.layout)) for port, x in zip(program.inputs, leaf.operands)]
+        results += [jax.ShapeDtypeStruct(port.shape(leaf.layout), port.dtype) for port in program.outputs]
+        slots.append([(ARGUMENT, i) for i in range(first, len(arguments))])
+        slots[-1] += [(RESULT, i) for i in range(first_result, len(results))]
+    target, table = prepare(program, [leaf.layout for leaf in leaves], slots)
+    outputs = iter(jax.ffi.ffi_call(target, results, input_output_aliases=aliases)(*arguments, table=table))
+    return [[next(outputs) for _ in program.outputs] for _ in leaves]
+
+
+def prepare(
+    program: Program, layouts: Sequence[Layout], slots: Sequence[Sequence[tuple[int, int]]]
+) -> tuple[str, np.ndarray]:
+    """The FFI target for `program`, and the `table` attribute to call it with.
+
+    `slots` says, for each leaf and each of its inputs then outputs, where the array is: a source and an index.
+    ADDRESS indexes the 64-bit addresses that the call's first argument holds.
+    """
+    per_chunk = _CHUNK // program.block
+    rows, chunks = [], 0
+    for layout, sources in zip(layouts, slots, strict=True):
+        blocks = layout.rows * layout.blocks_per_row
+        first, chunks = chunks, chunks + -(-blocks // per_chunk)
+        rows += [chunks, first, blocks, layout.columns, *(4 * index + source for source, index in sources)]
+    helpers = sum(layout.size for layout in layouts) // (2 * _CHUNK)
+    table = np.array([len(slots[0]), per_chunk, chunks, helpers, *rows], np.int64)
+    return _register(program, any(layout.tail for layout in layouts)), table
+
+
+@functools.cache
+def _register(program: Program, ragged: bool) -> str:
+    kernel = generate(program, ragged)
+    # JAX's compilation cache outlives the process, so the name has to say exactly what the kernel does.
+    target = "lowbit_optax_" + hashlib.sha256((kernel + runtime()).encode()).hexdigest()[:24]
+    handler = f"""
+        define ptr @handler(ptr %frame) {{
+          %error = call ptr inttoptr (i64 {_handle()} to ptr)(ptr %frame, ptr @blocks)
+          ret ptr %error
+        }}"""
+    if target not in _registered:
+        function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_llvm.address_of("handler", kernel + handler))
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(function), platform="cpu")
+        _registered.add(target)
+    return target
+
+
+_registered: set[str] = set()
+
+
+@functools.cache
+def runtime() -> str:
+    """The shared handler's IR, filled in for this jaxlib."""
+    major, minor = _abi.version()
+    constants = {
+        "major": major,
+        "minor": minor,
+        "yield": "SwitchToThread" if sys.platform == "win32" else "sched_yield",
+    }
+
+    def fill(match: re.Match[str]) -> str:
+        if match[1]:
+            return str(_abi.size(match[2]))
+        return str(constants[match[2]] if match[2] in constants else _abi.offset(match[2]))
+
+    template = importlib.resources.files(__package__).joinpath("runtime.ll").read_text(encoding="utf-8")
+    return re.sub(r"\[(sizeof )?([\w.]+)\]", fill, template)
+
+
+@functools.cache
+def _handle() -> int:
+    return _llvm.address_of("handle", runtime())

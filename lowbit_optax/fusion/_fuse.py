@@ -1,0 +1,121 @@
+"""Traces a function that uses the markers, and runs it as kernels and XLA operations."""
+
+import collections
+import contextvars
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import get_opaque_trace_state
+
+from .._dispatch import launch
+from ..blocks import REDUCTIONS, Kind, Leaf
+from ._graph import Graph, Node
+from ._markers import IN_XLA
+from ._schedule import Launch, Schedule, schedule
+
+_fusing: contextvars.ContextVar[Any] = contextvars.ContextVar("fusing", default=None)
+_graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
+
+
+def is_fusing() -> bool:
+    """Whether the caller is being traced by `fuse` itself, and not within a `cond` or `jit` under it."""
+    return _fusing.get() == get_opaque_trace_state()
+
+
+def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a function that uses the markers callable anywhere that JAX code is.
+
+    The result's leaves may take the memory of the leading arguments' leaves, in order. Leaves of the arguments that
+    are neither arrays nor floats are static. Called from another fused function, it joins that one's kernels.
+    """
+    traced = trace(function)
+
+    def fused(*args: Any) -> Any:
+        if is_fusing():
+            return function(*args)
+        graph, arrays, structure = traced(*args)
+        return structure.unflatten(_run(graph, [*arrays, *graph.captured.values()]))
+
+    return fused
+
+
+def trace(function: Callable[..., Any]) -> Callable[..., tuple[Graph, list[Any], Any]]:
+    """Returns a function of the same arguments that gives their graph, its inputs, and the result's tree structure."""
+
+    def flat(structure: Any, static: tuple[tuple[int, type, Any], ...], leaves: list[Any]) -> Any:
+        leaves = list(leaves)
+        for position, _, leaf in static:
+            leaves.insert(position, leaf)
+        token = _fusing.set(get_opaque_trace_state())
+        try:
+            return function(*structure.unflatten(leaves))
+        finally:
+            _fusing.reset(token)
+
+    make_jaxpr = jax.make_jaxpr(flat, static_argnums=(0, 1), return_shape=True)
+
+    def traced(*args: Any) -> tuple[Graph, list[Any], Any]:
+        leaves, structure = jax.tree.flatten(args)
+        static = tuple((i, type(leaf), leaf) for i, leaf in enumerate(leaves) if not _is_array(leaf))
+        arrays = list(filter(_is_array, leaves))
+        jaxpr, shapes = make_jaxpr(structure, static, arrays)
+        if jaxpr.consts:  # A graph that holds arrays or tracers must not outlive the call.
+            return Graph(jaxpr), arrays, jax.tree.structure(shapes)
+        if jaxpr.jaxpr not in _graphs:
+            _graphs[jaxpr.jaxpr] = Graph(jaxpr)
+        return _graphs[jaxpr.jaxpr], arrays, jax.tree.structure(shapes)
+
+    return traced
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | jax.ShapeDtypeStruct)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _run(graph: Graph, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    values = {**graph.literals, **dict(zip((*graph.inputs, *graph.captured), arrays, strict=True))}
+    execute(graph, schedule(graph, dict(zip(graph.outputs, graph.inputs))), values)
+    return [values[value] for value in graph.outputs]
+
+
+def execute(graph: Graph, plan: Schedule, values: dict[int, Any]) -> None:
+    """Adds to `values` all that the schedule computes from them."""
+    # The last two launches that used host memory. One is written back while the next is fetched.
+    recent: collections.deque[Sequence[int]] = collections.deque(maxlen=2)
+    for step in plan.steps:
+        if isinstance(step, Node):
+            args = [values[value] for value in step.inputs]
+            marker = IN_XLA.get(step.primitive)
+            values.update(zip(step.outputs, marker(*args, **step.params) if marker else step.bind(args)))
+            continue
+        fetched = [value for member in step.members for value in member.inputs if value in plan.fetched]
+        on_host = [values[plan.fetched[value]] for value in fetched]
+        if fetched and len(recent) == 2:
+            on_host, done = lax.optimization_barrier((on_host, [values[value] for value in recent[0]]))
+            values.update(zip(recent[0], done))
+        operands = collections.ChainMap(dict(zip(fetched, jax.device_put(on_host, jax.memory.Space.Device))), values)
+        results = _launch(graph, step, operands)
+        stashed = {
+            plan.stashed[v]: jax.device_put(x, jax.memory.Space.Host) for v, x in results.items() if v in plan.stashed
+        }
+        values.update(results | stashed)
+        if fetched:
+            recent.append(list(stashed or results))
+
+
+def _launch(graph: Graph, step: Launch, values: Any) -> dict[int, jax.Array]:
+    leaves = [Leaf(member.layout, [values[value] for value in member.inputs]) for member in step.members]
+    wanted = [[graph.avals[value] for value in member.outputs] for member in step.members]
+    results = {}
+    for member, arrays in zip(step.members, launch(step.program, leaves, wanted, step.implementation)):
+        for value, port, array in zip(member.outputs, step.program.outputs, arrays):
+            name = graph.nodes[graph.producers[value]].name
+            is_total = port.kind == Kind.BLOCK and name in REDUCTIONS
+            results[value] = getattr(lax, name)(array, range(array.ndim)) if is_total else array
+    return results

@@ -1,0 +1,141 @@
+"""A jaxpr as one flat list of nodes, with its calls inlined."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from ..blocks import ELEMENTWISE
+
+# Running both sides of a branch made of these costs less than the arrays that the branch would need in memory.
+_CHEAP = {*ELEMENTWISE, "broadcast_in_dim", "convert_element_type", "integer_pow", "square", "sign", "pow", "pvary"}
+
+
+class Node(NamedTuple):
+    """One equation. Its inputs and outputs are numbers of values in the graph."""
+
+    primitive: core.Primitive
+    params: dict[str, Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    context: Any
+    effectful: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    def bind(self, args: Sequence[Any]) -> Sequence[jax.Array]:
+        with self.context.manager:
+            result = self.primitive.bind(*args, **self.primitive.get_bind_params(self.params))
+        return result if self.primitive.multiple_results else [result]
+
+
+class Graph:
+    """A traced function. Graphs that compute the same thing are equal, so they share one compilation.
+
+    Attributes:
+        avals: The type of each value.
+        nodes: The equations, in order.
+        literals: The values that are scalar constants.
+        producers: For each value that a node gives, that node's position.
+        inputs: The function's arguments.
+        captured: The arrays that the function closed over. They are inputs too, and no part of the graph's identity.
+        outputs: The function's results.
+    """
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.avals: list[Any] = []
+        self.nodes: list[Node] = []
+        self.literals: dict[int, Any] = {}
+        self.producers: dict[int, int] = {}
+        self.captured: dict[int, Any] = {}
+        self.inputs = tuple(self._value(aval) for aval in jaxpr.in_avals)
+        self.outputs = self._inline(jaxpr, self.inputs)
+
+    def producer(self, value: int) -> Node | None:
+        return self.nodes[self.producers[value]] if value in self.producers else None
+
+    def is_scalar(self, value: int) -> bool:
+        return all(size == 1 for size in getattr(self.avals[value], "shape", ()))
+
+    def fill(self, value: int) -> Any:
+        """The constant that every element of `value` equals, or None if the trace does not show one."""
+        while (node := self.producer(value)) and node.name in ("broadcast_in_dim", "convert_element_type", "pvary"):
+            value = node.inputs[0]
+        return self.literals.get(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Graph) and self._identity == other._identity)
+
+    @functools.cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        nodes = tuple((node.primitive, *node.params.items(), node.inputs) for node in self.nodes)
+        literals = tuple((value, np.asarray(x).tobytes()) for value, x in self.literals.items())
+        return nodes, literals, tuple(self.avals), self.outputs
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._identity)
+
+    def _value(self, aval: Any) -> int:
+        self.avals.append(aval)
+        return len(self.avals) - 1
+
+    def _add(self, eqn: Any, primitive: core.Primitive, params: Any, inputs: Iterable[int], avals: Any) -> Node:
+        node = Node(primitive, params, tuple(inputs), tuple(map(self._value, avals)), eqn.ctx, bool(eqn.effects))
+        self.producers.update(dict.fromkeys(node.outputs, len(self.nodes)))
+        self.nodes.append(node)
+        return node
+
+    def _inline(self, closed: Any, inputs: Sequence[int]) -> tuple[int, ...]:
+        jaxpr = closed.jaxpr
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, array in zip(jaxpr.constvars, closed.consts, strict=True):
+            values[var] = self._value(var.aval)
+            self.captured[values[var]] = array
+
+        def read(atom: Any) -> int:
+            if not isinstance(atom, core.Literal):
+                return values[atom]
+            value = self._value(atom.aval)
+            self.literals[value] = atom.val
+            return value
+
+        for eqn in jaxpr.eqns:
+            args = [read(atom) for atom in eqn.invars]
+            if eqn.primitive.name == "jit":
+                results = self._inline(eqn.params["jaxpr"], args)
+            elif eqn.primitive.name == "cond" and len(eqn.params["branches"]) == 2 and _is_cheap(eqn):
+                results = self._select(eqn, args)
+            else:
+                results = self._add(eqn, eqn.primitive, eqn.params, args, [var.aval for var in eqn.outvars]).outputs
+            values.update(zip(eqn.outvars, results))
+        return tuple(map(read, jaxpr.outvars))
+
+    def _select(self, eqn: Any, args: Sequence[int]) -> tuple[int, ...]:
+        """A two-way `cond` as both of its branches and a choice between their results."""
+        params = {"new_dtype": np.dtype(bool), "weak_type": False, "sharding": None}
+        aval = self.avals[args[0]].update(dtype=np.dtype(bool), weak_type=False)
+        (which,) = self._add(eqn, lax.convert_element_type_p, params, args[:1], [aval]).outputs
+        sides = zip(*(self._inline(branch, args[1:]) for branch in eqn.params["branches"]))
+        return tuple(
+            self._add(eqn, lax.select_n_p, {}, (which, *pair), [var.aval]).outputs[0]
+            for var, pair in zip(eqn.outvars, sides)
+        )
+
+
+def _is_cheap(eqn: Any) -> bool:
+    if eqn.effects or eqn.params.get("branches_platforms") or jax.sharding.get_abstract_mesh().manual_axes:
+        return False
+    if eqn.primitive.name in ("jit", "cond"):
+        return all(_is_cheap(inner) for jaxpr in core.jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
+    is_scalar = not any(atom.aval.shape for atom in (*eqn.invars, *eqn.outvars))
+    return eqn.primitive.name in _CHEAP or (is_scalar and not any(core.jaxprs_in_params(eqn.params)))

@@ -1,0 +1,216 @@
+"""Divides a graph into kernel launches and the nodes left to XLA, and puts them in order.
+
+Each region gets one launch that writes its new state and, where they are elementwise, the updates or new weights.
+If XLA needs one of the region's values first, such as a norm, an earlier launch reads the state to give just that.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+
+from ..blocks import REDUCTIONS, Kind, Layout, Port, Program
+from ._graph import Graph, Node
+from ._markers import decode_p, encode_p, move_p, noise_p
+from ._regions import Regions, Time
+from ._translate import F32, Builder
+
+# Leaves under SMALL elements share launches. A large one goes alone, so that its gradient can be freed at once.
+SMALL, GROUP = 2**18, 32
+
+
+class Member(NamedTuple):
+    """One leaf's part in a launch: the graph's values for each of the program's ports.
+
+    An output may be the result of a whole-array reduction, of which the program gives one term per block.
+    """
+
+    layout: Layout
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Launch(NamedTuple):
+    program: Program
+    implementation: str | None
+    members: tuple[Member, ...]
+
+
+class Schedule(NamedTuple):
+    """The steps that compute a graph's outputs.
+
+    Attributes:
+        steps: Nodes and launches, each after those it needs.
+        fetched: Launch inputs that must first be fetched, and the values in host memory that they come from.
+        stashed: Launch outputs that go to host memory, and the values that they become there.
+    """
+
+    steps: list[Node | Launch]
+    fetched: dict[int, int]
+    stashed: dict[int, int]
+
+
+def schedule(graph: Graph, replaces: dict[int, int]) -> Schedule:
+    """`replaces` maps an output to the input whose memory it may take."""
+    return _Scheduler(graph, replaces).run()
+
+
+@dataclasses.dataclass
+class _Kernel:
+    """The values that one pass over a region gives."""
+
+    builder: Builder = dataclasses.field(default_factory=Builder)
+    ops: dict[int, int] = dataclasses.field(default_factory=dict)
+    results: dict[int, tuple[int, Port]] = dataclasses.field(default_factory=dict)
+
+
+class _Scheduler:
+    def __init__(self, graph: Graph, replaces: dict[int, int]) -> None:
+        self.graph, self.regions = graph, Regions(graph)
+        moves = [node for node in graph.nodes if node.primitive is move_p]
+        to_host = [node for node in moves if node.params["space"] == jax.memory.Space.Host]
+        self.fetched = {
+            node.outputs[0]: node.inputs[0] for node in moves if node.params["space"] != jax.memory.Space.Host
+        }
+        self.stashed = {node.inputs[0]: node.outputs[0] for node in to_host if self._region(node.inputs[0]) is not None}
+        self.before_stash = {after: before for before, after in self.stashed.items()}
+        after_fetch = {before: after for after, before in self.fetched.items()}
+        self.replaces = {self.before_stash.get(new, new): after_fetch.get(old, old) for new, old in replaces.items()}
+        self.kernels: dict[tuple[int, Time], _Kernel] = collections.defaultdict(_Kernel)
+        self.in_xla: set[int] = set()
+        self.last: dict[int, Time] = {}
+        self.wanted: list[int] = []
+
+    def run(self) -> Schedule:
+        graph = self.graph
+        outputs = [self.before_stash.get(value, value) for value in graph.outputs]
+        encoded = [value for node in graph.nodes if node.primitive is encode_p for value in node.outputs]
+        finals = {value: region for value in encoded + outputs if (region := self._region(value)) is not None}
+        for value, region in finals.items():
+            self.last[region] = max(self.last.get(region, Time()), self._time(value))
+        for value, region in finals.items():
+            self._give(region, self.last[region], value)
+        self.wanted += [value for value in outputs if value not in finals]
+        for position, node in enumerate(graph.nodes):
+            if node.effectful:
+                self._leave_to_xla(position)
+        seen = set(encoded)
+        while self.wanted:
+            if (value := self.wanted.pop()) not in seen:
+                seen.add(value)
+                self._provide(value)
+        steps: list[tuple[Any, Node | Launch]] = [((self.regions.times[i], 0, i), graph.nodes[i]) for i in self.in_xla]
+        steps += [((time, 1, i), launch) for i, (time, launch) in enumerate(self._launches())]
+        return Schedule([step for _, step in sorted(steps, key=lambda pair: pair[0])], self.fetched, self.stashed)
+
+    def _region(self, value: int) -> int | None:
+        return self.regions.of(value)
+
+    def _time(self, value: int) -> Time:
+        return self.regions.times[self.graph.producers[value]]
+
+    def _provide(self, value: int) -> None:
+        """Arranges for XLA to hold `value`."""
+        if (node := self.graph.producer(value)) is None:
+            return
+        source = node.inputs[0] if self._is_total(node) else value
+        region = self._region(source)
+        if region is not None and source in self.regions.coded:
+            self._give(region, self._time(source), value)
+        else:
+            self._leave_to_xla(self.graph.producers[value])
+
+    def _leave_to_xla(self, position: int) -> None:
+        self.in_xla.add(position)
+        self.wanted += self.graph.nodes[position].inputs
+
+    def _is_total(self, node: Node) -> bool:
+        """Whether `node` reduces a whole float32 array that a kernel computes."""
+        if node.name not in REDUCTIONS or self.regions.is_encoded(node.inputs[0]):
+            return False
+        return self.graph.avals[node.outputs[0]].shape == () and self.graph.avals[node.inputs[0]].dtype == F32
+
+    def _give(self, region: int, time: Time, value: int) -> None:
+        """Makes `value` an output of the region's launch at `time`."""
+        kernel, node = self.kernels[region, time], self.graph.nodes[self.graph.producers[value]]
+        if self._is_total(node):
+            terms = kernel.builder.op(node.name, [self._compute(kernel, region, node.inputs[0])])
+            kernel.results[value] = terms, Port(Kind.BLOCK, F32)
+        elif node.primitive is encode_p:
+            self._translate(kernel, region, [self.graph.producers[value]])
+            kernel.results[value] = kernel.ops[value], _stored_ports(node)[node.outputs.index(value)]
+        else:
+            kernel.results[value] = (
+                self._compute(kernel, region, value),
+                Port(Kind.ELEMENT, self.graph.avals[value].dtype),
+            )
+
+    def _compute(self, kernel: _Kernel, region: int, value: int) -> int:
+        self._translate(kernel, region, [self.graph.producers[value]])
+        return kernel.ops[value]
+
+    def _translate(self, kernel: _Kernel, region: int, roots: list[int]) -> None:
+        """Adds the nodes at `roots` to the kernel, with all the elementwise nodes that lead to them."""
+        graph, cone = self.graph, set()
+        while roots:
+            node = graph.nodes[position := roots.pop()]
+            if position not in cone and node.outputs[0] not in kernel.ops:
+                cone.add(position)
+                roots += [graph.producers[v] for v, port in _operands(node) if not port and self._is_inside(region, v)]
+        for node in map(graph.nodes.__getitem__, sorted(cone)):
+            args = [self._operand(kernel, region, value, port) for value, port in _operands(node)]
+            kernel.ops.update(zip(node.outputs, kernel.builder.translate(graph, node, args), strict=True))
+
+    def _is_inside(self, region: int, value: int) -> bool:
+        if value not in self.graph.producers or self.regions.is_encoded(value):
+            return False
+        source = self._region(value)
+        return source == region or (source is None and self.regions.elementwise[self.graph.producers[value]])
+
+    def _operand(self, kernel: _Kernel, region: int, value: int, port: Port | None) -> int:
+        dtype = self.graph.avals[value].dtype
+        if port is None and self._is_inside(region, value):
+            return kernel.ops[value]
+        if port is None and value in self.graph.literals:
+            return kernel.builder.constant(self.graph.literals[value], dtype)
+        self.wanted.append(self.fetched.get(value, value))
+        return kernel.builder.input(
+            port or Port(Kind.SCALAR if self.graph.is_scalar(value) else Kind.ELEMENT, dtype), value
+        )
+
+    def _launches(self) -> Iterable[tuple[Time, Launch]]:
+        groups: dict[tuple[Any, ...], list[Member]] = collections.defaultdict(list)
+        for (region, time), kernel in self.kernels.items():
+            params = self.graph.nodes[region].params
+            layout, is_last = params["layout"], time == self.last.get(region)
+            results = [(*result, self.replaces.get(v) if is_last else None) for v, result in kernel.results.items()]
+            program, inputs = kernel.builder.finish(layout.block, results)
+            # Offloaded leaves go one at a time, to bound what the device holds.
+            is_alone = layout.size >= SMALL or not self.fetched.keys().isdisjoint(inputs)
+            member = Member(layout, tuple(inputs), tuple(kernel.results))
+            groups[time, program, params["implementation"], region if is_alone else None].append(member)
+        for (time, program, implementation, _), members in groups.items():
+            for first in range(0, len(members), GROUP):
+                yield time, Launch(program, implementation, tuple(members[first : first + GROUP]))
+
+
+def _stored_ports(node: Node) -> list[Port]:
+    """The ports of a parameter's codes, then of its scales."""
+    formats = node.params["codec"].formats
+    codes = [Port(Kind.ELEMENT, jax.numpy.dtype(format.dtype), max(8 // format.bits, 1)) for format in formats]
+    return codes + [Port(Kind.BLOCK, jax.numpy.dtype("int32")) for format in formats if format.scaled]
+
+
+def _operands(node: Node) -> Iterable[tuple[int, Port | None]]:
+    """Each input of `node`, with its port if it has to be read from memory."""
+    ports: list[Port | None] = [None] * len(node.inputs)
+    if node.primitive is decode_p:
+        ports[:] = _stored_ports(node)
+    if node.primitive in (encode_p, noise_p):
+        ports[2] = Port(Kind.SCALAR, jax.numpy.dtype("uint32"))  # As a constant, the salt would split the kernels.
+    if node.primitive is encode_p:
+        count = len(node.params["codec"].formats)
+        ports[3 + count :] = _stored_ports(node)[count:]
+    return zip(node.inputs, ports, strict=True)

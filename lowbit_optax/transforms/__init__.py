@@ -1,0 +1,62 @@
+"""`quantize`, and the optimizers and tools built on it."""
+
+from ._anyprecision import anyprecision_adamw
+from ._convert import dequantize, import_state
+from ._optimizers import (
+    adagrad,
+    adam,
+    adamw,
+    ademamix,
+    amsgrad,
+    lamb,
+    lars,
+    lion,
+    muon,
+    rmsprop,
+    scale_by_adam,
+    scale_by_ademamix,
+    scale_by_amsgrad,
+    scale_by_lion,
+    scale_by_rms,
+    sgd,
+    trace,
+)
+from ._options import STABLE_EMBEDDING, Options, by_path
+from ._quantize import quantize
+from ._rounding import RoundWeightsState, round_weights
+from ._shardings import state_shardings
+from ._state import QuantizedState, read_moments
+from ._step import step
+
+__all__ = [
+    "STABLE_EMBEDDING",
+    "Options",
+    "QuantizedState",
+    "RoundWeightsState",
+    "adagrad",
+    "adam",
+    "adamw",
+    "ademamix",
+    "amsgrad",
+    "anyprecision_adamw",
+    "by_path",
+    "dequantize",
+    "import_state",
+    "lamb",
+    "lars",
+    "lion",
+    "muon",
+    "quantize",
+    "read_moments",
+    "rmsprop",
+    "round_weights",
+    "scale_by_adam",
+    "scale_by_ademamix",
+    "scale_by_amsgrad",
+    "scale_by_lion",
+    "scale_by_rms",
+    "sgd",
+    "state_shardings",
+    "step",
+    "trace",
+]

@@ -1,0 +1,118 @@
+"""Between our states and plain Optax's."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from .. import _trees
+from ..formats import EXACT
+from ._moments import decode, encode
+from ._rounding import RoundWeightsState
+from ._state import Moment, QuantizedState, is_quantized, read_moments, write_moments
+
+
+def dequantize(state: Any) -> Any:
+    """The state that plain Optax would hold.
+
+    Args:
+        state: Any optimizer state. Ours may sit anywhere in it, as in a chain.
+
+    Returns:
+        The same tree, with each `QuantizedState` replaced by the wrapped optimizer's state in float32.
+    """
+    return jax.tree.map(lambda node: _dequantize(node) if is_quantized(node) else node, state, is_leaf=is_quantized)
+
+
+def _dequantize(state: QuantizedState) -> Any:
+    values = _trees.by_name(state.inner)
+    for moments in read_moments(state).values():
+        values |= decode(moments)
+    return _trees.with_leaves(state.inner, values.values())
+
+
+def import_state(tx: optax.GradientTransformation, optax_state: Any, params: Any) -> Any:
+    """Carries a running job on under `tx`.
+
+    Args:
+        tx: The optimizer to go on with.
+        optax_state: The state of the same optimizer in plain Optax, or in any of our formats. One of ours is converted
+            a parameter at a time, and keeps its rounding residuals if `tx` rounds in the same way.
+        params: The parameters.
+
+    Returns:
+        A state for `tx`.
+
+    Example:
+        >>> import jax.numpy as jnp, lowbit_optax as lowbit, optax
+        >>> params = {"w": jnp.ones((64, 128))}
+        >>> state = lowbit.import_state(lowbit.adamw(1e-3, bits=4), optax.adamw(1e-3).init(params), params)
+    """
+    template = tx.init(params)
+    nodes, structure = jax.tree.flatten_with_path(template, is_leaf=_is_ours)
+    try:
+        sources = structure.flatten_up_to(optax_state)
+    except ValueError as error:
+        raise ValueError(f"The state to import is not from the optimizer that tx wraps: {error}") from None
+    return structure.unflatten(_import(_trees.name(keys), node, source) for (keys, node), source in zip(nodes, sources))
+
+
+def _is_ours(node: Any) -> bool:
+    return isinstance(node, QuantizedState | RoundWeightsState)
+
+
+def _import(path: str, template: Any, source: Any) -> Any:
+    if not _is_ours(template):
+        return _like(path, template, dequantize(source))
+    if _is_ours(source):
+        template = template._replace(dither_step=jnp.array(source.dither_step))
+        if jax.tree.structure(source.residuals) == jax.tree.structure(template.residuals):
+            template = template._replace(residuals=jax.tree.map(_placed, template.residuals, source.residuals))
+    return _import_moments(template, source) if is_quantized(template) else template
+
+
+def _import_moments(template: QuantizedState, source: Any) -> QuantizedState:
+    stored = read_moments(source) if is_quantized(source) else {}
+    given, blank = _trees.by_name(source.inner if is_quantized(source) else source), _trees.by_name(template.inner)
+    for place in sorted(given.keys() ^ blank.keys()):
+        fault = "has no" if place in blank else "has no use in tx for its"
+        raise ValueError(f"The state to import {fault} {place!r}. It must come from the optimizer that tx wraps.")
+    moments: list[Moment] = []
+    for path, group in read_moments(template).items():
+        if [m.storage for m in group] == [m.storage for m in stored.get(path, [])]:
+            new = stored[path]  # Encoding it again would only add error.
+        else:
+            values = decode(stored[path]) if path in stored else {moment.place: given[moment.place] for moment in group}
+            for moment in group:
+                _check_shape(moment.place, moment.storage.shape, values[moment.place])
+            is_exact = all(moment.storage.format == EXACT.name for moment in group)
+            new = (
+                [m.holding([values[m.place]]) for m in group]
+                if is_exact
+                else encode(group, values, template.dither_step)
+            )
+        moments += [old.holding(map(_placed, old.arrays, moment.arrays)) for old, moment in zip(group, new)]
+    done = {moment.place for moment in moments}
+    rest = [array if place in done else _like(place, array, given[place]) for place, array in blank.items()]
+    return write_moments(template, _trees.with_leaves(template.inner, rest), moments)
+
+
+def _like(path: str, template: Any, array: Any) -> Any:
+    _check_shape(path, np.shape(template), array)
+    return _placed(template, array) if isinstance(template, jax.Array) else array
+
+
+def _placed(template: jax.Array, array: Any) -> jax.Array:
+    """A copy of `array` of the template's type and in its place, so that donating it leaves the source whole."""
+    if array is not None and getattr(array, "dtype", None) != template.dtype:
+        array = jnp.asarray(array, template.dtype)
+    if isinstance(template, jax.core.Tracer):
+        return jax.device_put(array, jax.typeof(template).memory_space)
+    return jax.device_put(array, template.sharding, may_alias=False) if template.committed else jnp.array(array)
+
+
+def _check_shape(path: str, shape: tuple[int, ...], array: Any) -> None:
+    if np.shape(array) != shape:
+        raise ValueError(f"The state to import has shape {np.shape(array)} at {path!r}, where tx needs {shape}.")

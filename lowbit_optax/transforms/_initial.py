@@ -1,0 +1,67 @@
+"""Builds the first state, without ever holding the moments in float32."""
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from .. import _trees
+from ..formats import EXACT
+from ._moments import encode, layout_of
+from ._options import Options
+from ._placement import full
+from ._plan import Plan, like_gradients, widen
+from ._state import Moment, QuantizedState
+
+
+def initial_state(inner: optax.GradientTransformation, plan: Plan, options: Options, params: Any) -> QuantizedState:
+    weights = _trees.by_name(like_gradients(params))
+    types = _trees.by_name(plan.inner)
+    filled = {m.place for group in plan.moments.values() for m in group if plan.fills[m.place] is not None}
+
+    @jax.jit  # Compiling drops the arrays that are not asked for.
+    def others(arrays: dict[str, Any]) -> dict[str, Any]:
+        tree = _trees.with_leaves(params, (_trees.by_name(params) | arrays).values())
+        state = _trees.by_name(inner.init(widen(tree)))
+        return {place: jnp.array(x, types[place].dtype) for place, x in state.items() if place not in filled}
+
+    values = others({path: x for path, x in _trees.by_name(params).items() if isinstance(x, jax.Array | np.ndarray)})
+    boxes = dict(zip(types, (box for _, box in _trees.entries(plan.inner))))
+    scales: dict[str, Any] = collections.defaultdict(lambda: collections.defaultdict(dict))
+    for path, group in plan.moments.items():
+        for moment in _initial_moments(group, weights[path], plan.fills, values):
+            arrays = jax.device_put(moment.arrays, jax.memory.Space.Host) if options.offload else moment.arrays
+            values[moment.place], *rest = arrays
+            rest = [_trees.rebox(boxes[moment.place], array) for array in rest]
+            entry = {str(i): x for i, x in enumerate(rest)} if len(rest) > 1 else rest[0] if rest else None
+            scales[moment.name][moment.storage.key][path] = entry
+
+    leaves = iter(values[place] for place in types)
+    state = jax.tree.map(
+        lambda node: _trees.rebox(node, next(leaves)) if jax.tree.leaves(node) else node,
+        plan.inner,
+        is_leaf=_trees.is_box,
+    )
+    return QuantizedState(jnp.zeros((), np.uint32), state, {name: dict(groups) for name, groups in scales.items()}, {})
+
+
+def _initial_moments(group: list[Moment], param: Any, fills: dict[str, Any], values: dict[str, Any]) -> list[Moment]:
+    layout = layout_of(group)._replace(shape=param.shape)
+    as_float = jax.ShapeDtypeStruct(param.shape, np.float32)
+
+    def exactly(moment: Moment) -> jax.Array:
+        return values[moment.place] if fills[moment.place] is None else full(param, fills[moment.place], as_float)
+
+    # Every format stores zero as zeros.
+    moments = [
+        m.holding(
+            [exactly(m)] if m.storage.format == EXACT.name else [full(param, 0, t) for t in m.storage.types(layout)]
+        )
+        for m in group
+    ]
+    if all(m.storage.format == EXACT.name or fills[m.place] == 0 for m in group):
+        return moments
+    return encode(moments, {moment.place: exactly(moment) for moment in group}, np.uint32(0))

@@ -1,0 +1,78 @@
+"""Turns one of Optax's functions into ours: the same arguments, plus the options."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from ._options import Options
+from ._quantize import wrap
+from ._rounding import Rounding
+
+Factory = Callable[..., optax.GradientTransformationExtraArgs]
+_OPTIONS = {field.name: field.default for field in dataclasses.fields(Options)}
+_REPLACED_BY_BITS = ("mu_dtype", "accumulator_dtype")
+
+
+def named(rule: Callable[..., optax.GradientTransformation], *, complete: bool) -> Factory:
+    """`complete` says that `rule` gives the final update, so that weights can be rounded."""
+    name = rule.__name__
+
+    def build(arguments: dict[str, Any], options: dict[str, Any], initial: dict[str, Any]) -> Any:
+        if not complete and "weight_rounding" in options:
+            raise TypeError(
+                f"{name} is not a whole optimizer and cannot round weights. End the chain with round_weights."
+            )
+        chosen = Options(**options)
+        rounding = Rounding(chosen.weight_rounding or ("stochastic" if complete else "nearest"), chosen.offload)
+        return wrap(rule(**arguments), chosen, rounding, rule(**arguments | initial) if initial else None)
+
+    factory = with_options(rule, build, complete=complete)
+    if rule.__module__.startswith("optax"):
+        factory.__doc__ = f"Optax's `{name}` with its state in few bits. It also takes the options of `quantize`."
+    return factory
+
+
+def with_options(rule: Callable[..., Any], build: Callable[..., Any], *, complete: bool) -> Factory:
+    """A function with the arguments of `rule` and the options, that calls `build(arguments, options, initial)`."""
+    parameters, is_past_dtype = [], False
+    for parameter in inspect.signature(rule).parameters.values():
+        if parameter.name in _REPLACED_BY_BITS:
+            is_past_dtype = True  # What follows goes by keyword, so that a call copied from Optax cannot shift.
+        else:
+            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY) if is_past_dtype else parameter)
+    own = inspect.Signature(parameters)
+
+    def factory(*args: Any, injected: tuple[Any, Any] = ({}, {}), **kwargs: Any) -> Any:
+        for name in kwargs.keys() & _REPLACED_BY_BITS:
+            raise TypeError(f"{factory.__name__} has no {name}. Use bits, for example bits='bfloat16'.")
+        options = {name: kwargs.pop(name) for name in kwargs.keys() & _OPTIONS.keys()}
+        return build(own.bind(*args, **kwargs).arguments, options | injected[0], injected[1])
+
+    defaults = _OPTIONS | {"weight_rounding": "stochastic"}
+    names = [name for name in defaults if complete or name != "weight_rounding"]
+    options = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name]) for name in names]
+    factory.__signature__ = _Signature([*parameters, *options])  # type: ignore[attr-defined]
+    factory.__name__ = factory.__qualname__ = rule.__name__.lstrip("_")
+    factory.__doc__, factory.__module__ = rule.__doc__, "lowbit_optax"
+    return factory
+
+
+class _Signature(inspect.Signature):
+    """Keeps the options out of the reach of `optax.inject_hyperparams`.
+
+    That binds a function's signature, and turns every number into an array and every function into a schedule. The
+    options decide the state's shapes and must stay as they are, so they are bound as one argument that it passes on
+    untouched. The first values of the hyperparameters go with them, since the formats depend on the decay rates.
+    """
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+        options = {name: kwargs.pop(name) for name in kwargs.keys() & _OPTIONS.keys()}
+        parameters = [parameter for name, parameter in self.parameters.items() if name not in _OPTIONS]
+        bound = inspect.Signature(parameters).bind(*args, **kwargs)
+        bound.apply_defaults()
+        initial = {name: value for name, value in bound.arguments.items() if isinstance(value, int | float)}
+        injected = inspect.Parameter("injected", inspect.Parameter.KEYWORD_ONLY)
+        return inspect.Signature([*parameters, injected]).bind(*args, **kwargs, injected=(options, initial))

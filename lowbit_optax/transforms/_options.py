@@ -1,0 +1,192 @@
+"""The options that every optimizer takes, and what they ask for each parameter."""
+
+import dataclasses
+import difflib
+import fnmatch
+import numbers
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from .. import _trees
+from .._backends import IMPLEMENTATIONS
+
+Width = int | str
+Label = Width | Mapping[str, Width]
+
+WIDTHS = (2, 4, 8, 16, 32, "fp8", "bfloat16", "rank1", "factored")
+ROUNDINGS = ("stochastic", "kahan", "residual8", "nearest")
+STABLE_EMBEDDING = "stable_embedding"  # A parameter of this name keeps its state in 32 bits.
+_DEFAULT_WIDTH = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the options ask for one parameter: a label, and the option that overrules it with 32 bits, if one does."""
+
+    label: Label
+    overruled_by: str = ""
+
+    def width(self, field: str) -> Width:
+        if self.overruled_by:
+            return 32
+        return self.label.get(field, _DEFAULT_WIDTH) if isinstance(self.label, Mapping) else self.label
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """See `quantize`."""
+
+    bits: Label | Callable[[Any], Any] = _DEFAULT_WIDTH
+    full_precision: Any = None
+    min_size: int = 4096
+    block_size: int = 128
+    offload: bool = False
+    weight_rounding: str | None = None
+    implementation: str | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.bits):
+            _check_label(self.bits, "bits")
+        if not _is_integer(self.min_size) or self.min_size < 0:
+            raise ValueError(f"min_size must be a whole number of elements, not {self.min_size!r}.")
+        if not _is_integer(self.block_size) or self.block_size not in range(8, 4097, 8):
+            raise ValueError(f"block_size must be a multiple of 8 from 8 to 4096, not {self.block_size!r}.")
+        check_choice("offload", self.offload, (False, True))
+        check_choice("weight_rounding", self.weight_rounding, (*ROUNDINGS, None))
+        check_choice("implementation", self.implementation, (*IMPLEMENTATIONS, None))
+
+    def requests(self, params: Any, sizes: Mapping[str, int]) -> dict[str, Request]:
+        """The request for each path in `sizes`, which counts the elements of whole arrays."""
+        # Rules see the same bare shapes in `init` and in `update`, whatever Flax has wrapped them in.
+        tree = jax.tree.map(_shape_of, _trees.unbox(params))
+        labels = _spread(self.bits(tree), tree, "bits") if callable(self.bits) else {}
+        exact = self._full_precision(tree)
+        requests = {}
+        for path, size in sizes.items():
+            label = labels.get(path, self.bits)
+            _check_label(label, f"bits for {path!r}")
+            reasons = {
+                "full_precision": exact.get(path),
+                STABLE_EMBEDDING: path.rpartition("/")[2] == STABLE_EMBEDDING,
+                "min_size": size < self.min_size,
+            }
+            requests[path] = Request(label, next((reason for reason in reasons if reasons[reason]), ""))
+        return requests
+
+    def _full_precision(self, tree: Any) -> dict[str, Any]:
+        mask = [self.full_precision] if isinstance(self.full_precision, str) else self.full_precision
+        if mask is None:
+            return {}
+        if isinstance(mask, list | tuple | set | frozenset) and all(isinstance(item, str) for item in mask):
+            return {path: True for pattern in mask for path in _matches(pattern, tree, "full_precision")}
+        # An Equinox mask is a module of booleans, and may be callable as well.
+        is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
+        flags = _spread(mask(tree) if is_function else _trees.unbox(mask), tree, "full_precision")
+        for path, flag in flags.items():
+            if np.shape(flag) or np.asarray(flag).dtype != bool:
+                raise ValueError(
+                    f"full_precision must be patterns or a mask of booleans, but has {flag!r} at {path!r}."
+                )
+        return flags
+
+
+def by_path(rules: Mapping[str, Label], default: Label = _DEFAULT_WIDTH) -> Callable[[Any], Any]:
+    """A label function for `bits` that chooses each parameter's format by its path.
+
+    Args:
+        rules: Globs on the `/`-joined path, and their formats. The first that matches wins.
+        default: The format for all other parameters.
+
+    Returns:
+        A function from parameters to their formats. It raises if a pattern decides nothing.
+
+    Example:
+        >>> import lowbit_optax as lowbit
+        >>> tx = lowbit.adamw(1e-3, bits=lowbit.by_path({"*embed*": 32, "*/attention/*": 8}, default=4))
+    """
+    if not isinstance(rules, Mapping) or not all(isinstance(pattern, str) for pattern in rules):
+        raise ValueError(f"by_path takes a dict from patterns to formats, not {rules!r}.")
+    rules = dict(rules)
+    for pattern, label in rules.items():
+        _check_label(label, f"by_path's rule for {pattern!r}")
+    _check_label(default, "by_path's default")
+
+    def labels(params: Any) -> Any:
+        chosen: dict[str, Label] = {}
+        for pattern, label in rules.items():
+            paths = _matches(pattern, params, "by_path")
+            if chosen.keys() >= set(paths):
+                raise ValueError(
+                    f"The by_path pattern {pattern!r} has no effect: earlier ones take {paths[:3]}. Put it first."
+                )
+            chosen = dict.fromkeys(paths, label) | chosen
+        return _trees.with_leaves(params, [chosen.get(path, default) for path in _trees.by_name(params)])
+
+    return labels
+
+
+def check_choice(option: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _check_label(label: Any, where: str) -> None:
+    for width in label.values() if isinstance(label, Mapping) else [label]:
+        if not (_is_integer(width) or isinstance(width, str)) or width not in WIDTHS:
+            raise ValueError(
+                f"Unknown format {width!r} in {where}. Use one of {', '.join(map(repr, WIDTHS))}, a dict of them by "
+                "moment such as {'mu': 4, 'nu': 8}, or by_path for rules by parameter."
+            )
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _shape_of(leaf: Any) -> Any:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf
+
+
+def _matches(pattern: str, tree: Any, option: str) -> list[str]:
+    # What `optax.masked` or `partition` has hidden is still a real path, so naming it is no misspelling.
+    flat = jax.tree.leaves_with_path(_trees.unbox(tree), is_leaf=lambda node: isinstance(node, optax.MaskedNode))
+    paths = [_trees.name(keys) for keys, _ in flat]
+    if matched := [path for path in paths if path == pattern or fnmatch.fnmatchcase(path, pattern)]:
+        return matched
+    text = pattern.strip("*").lower()
+    near = [path for path in paths if text in path.lower()] or difflib.get_close_matches(text, paths, 5, 0)
+    raise ValueError(
+        f"The {option} pattern {pattern!r} matches no parameter. A pattern must match the whole path, "
+        f"and * stands for any text. The nearest paths are {near[:5]}."
+    )
+
+
+def _spread(values: Any, tree: Any, option: str) -> dict[str, Any]:
+    """The value for each of the tree's paths. As in Optax, one value may stand for a whole subtree."""
+    spread: dict[str, Any] = {}
+
+    def walk(keys: tuple[Any, ...], value: Any, node: Any) -> None:
+        if not jax.tree.leaves(node):
+            return
+        if jax.tree_util.all_leaves([value]) or jax.tree_util.all_leaves([node]):
+            spread.update({_trees.name(keys + more): value for more, _ in jax.tree.leaves_with_path(node)})
+            return
+        given, needed = _children(value), _children(node)
+        for child in given.keys() ^ needed.keys():
+            if child in given or jax.tree.leaves(needed[child]):
+                fault = "has an entry for no parameter" if child in given else "has no entry for"
+                raise ValueError(f"{option} does not fit the parameters: it {fault} {_trees.name((*keys, child))!r}.")
+        for child in given:
+            walk((*keys, child), given[child], needed[child])
+
+    walk((), values, tree)
+    return spread
+
+
+def _children(node: Any) -> dict[str, Any]:
+    flat = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    return {_trees.name(keys): child for keys, child in flat}

@@ -1,0 +1,123 @@
+"""Wraps any Optax transformation so that its state is stored in few bits."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from .. import _trees, fusion
+from ..formats import EXACT
+from ._checks import check_gradients, check_storage
+from ._initial import initial_state
+from ._moments import Parameter
+from ._options import Options
+from ._plan import make_plan, widen
+from ._rounding import HALVES, Rounding
+from ._state import QuantizedState, is_quantized, read_moments, write_moments
+
+
+def quantize(inner: optax.GradientTransformation, **options: Any) -> optax.GradientTransformationExtraArgs:
+    """`inner` with its per-parameter state stored in few bits.
+
+    Averages of gradients and of their squares are quantized. Copies of the weights, and state whose role the trace of
+    `inner.update` does not show, stay exact; `summary` says which.
+
+    Args:
+        inner: Any Optax transformation. Extra arguments to `update` are passed on to it.
+        **options: Any of the following.
+
+            bits: 2, 4, 8 (the default), 16, 32, "fp8", "bfloat16", "rank1" or "factored"; a dict of them by Optax's
+                name for the moment, such as `{"mu": 4, "nu": 8}`; or a function from the parameters to a tree of
+                those, such as `by_path` returns.
+            full_precision: The parameters whose state stays float32: globs on the `/`-joined path, or an Optax mask.
+            min_size: Parameters with fewer elements keep float32 state. The default is 4096.
+            block_size: Elements that share a scale: a multiple of 8, by default 128.
+            offload: Whether the state lives in host memory between steps.
+            weight_rounding: For 16-bit weights, "stochastic", "kahan", "residual8" or "nearest". It is right only if
+                `inner` gives the final update, so here, unlike in `adamw` and the like, the default is "nearest".
+            implementation: "xla", "cpu", "pallas" or "triton" to force a back end. By default, the fastest that works.
+
+    Returns:
+        A transformation whose state is a `QuantizedState`.
+
+    Example:
+        >>> import lowbit_optax as lowbit, optax
+        >>> tx = lowbit.quantize(optax.adabelief(1e-3), bits=4)
+    """
+    chosen = Options(**options)
+    return wrap(inner, chosen, Rounding(chosen.weight_rounding or "nearest", chosen.offload))
+
+
+def wrap(
+    inner: optax.GradientTransformation,
+    options: Options,
+    rounding: Rounding,
+    planned: optax.GradientTransformation | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`planned` is the same rule as `inner` with plain numbers for hyperparameters, where `inner` has arrays."""
+    if not (callable(getattr(inner, "init", None)) and callable(getattr(inner, "update", None))):
+        raise TypeError(f"quantize takes an Optax transformation such as optax.adam(1e-3), not {inner!r}.")
+    if isinstance(inner, optax.GradientTransformation):
+        inner = optax.with_extra_args_support(inner)
+
+    def init(params: Any) -> QuantizedState:
+        if type(params).__name__ == "_ParamsPlaceholder":
+            # optax.tree.map_params is asking which parts are trees of parameters. Our two dictionaries are not.
+            return QuantizedState(jnp.zeros(()), inner.init(params), jnp.zeros(()), jnp.zeros(()))  # type: ignore[arg-type]
+        plan = make_plan(planned or inner, options, params)
+        return initial_state(inner, plan, options, params)._replace(residuals=rounding.init(params))
+
+    def advance(grads: Any, state: QuantizedState, params: Any, extra: Any, use_kernels: bool = True) -> Any:
+        moments, gradients = read_moments(state), _trees.by_name(grads)
+        in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
+        check_gradients(moments, grads, params, in_shard_map)
+        sizes = {path: math.prod(group[0].storage.shape) for path, group in moments.items()}
+        check_storage(moments, options.requests(grads, sizes), options.block_size)
+
+        parameters = [
+            Parameter(group, options, gradients[path].shape if in_shard_map else None)
+            for path, group in moments.items()
+            if use_kernels
+        ]
+        old = _trees.by_name(state.inner)
+        for parameter in parameters:
+            old |= parameter.load()
+        updates, new = inner.update(widen(grads), _trees.with_leaves(state.inner, old.values()), widen(params), **extra)
+        new = _trees.with_leaves(new, map(_keep_type, old.values(), jax.tree.leaves(new)))
+        values = _trees.by_name(new)
+        stored = [moment for parameter in parameters for moment in parameter.store(values, state.dither_step)]
+        updates, residuals = rounding.apply(updates, grads, state.residuals, params, state.dither_step)
+        return updates, write_moments(state, new, stored)._replace(
+            dither_step=state.dither_step + 1, residuals=residuals
+        )
+
+    fused = fusion.fuse(advance)
+
+    def update(updates: Any, state: QuantizedState, params: Any = None, **extra: Any) -> tuple[Any, QuantizedState]:
+        if not is_quantized(state):
+            raise TypeError(
+                f"Expected the QuantizedState that init returns, not a {type(state).__name__}. "
+                "lowbit.import_state converts the state of a plain Optax optimizer."
+            )
+        if _is_plain_optax(options, rounding, state, updates if params is None else params):
+            return advance(updates, state, params, extra, use_kernels=False)
+        return fused(updates, state, params, extra)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _is_plain_optax(options: Options, rounding: Rounding, state: QuantizedState, weights: Any) -> bool:
+    """Whether there is nothing to decode, move or round, so that the result can be Optax's to the last bit."""
+    if options.bits != 32 or options.offload or options.implementation or state.residuals:
+        return False
+    if rounding.mode != "nearest" and any(getattr(x, "dtype", None) in HALVES for x in jax.tree.leaves(weights)):
+        return False
+    return all(f" format={EXACT.name} " in key for groups in state.scales.values() for key in groups)
+
+
+def _keep_type(old: Any, new: Any) -> Any:
+    """A float64 gradient or hyperparameter must not change the type of the state."""
+    are_floats = all(jnp.issubdtype(jax.typeof(x).dtype, jnp.floating) for x in (old, new))
+    return jnp.asarray(new, jax.typeof(old).dtype) if are_floats else new

@@ -1,0 +1,55 @@
+"""The state's shardings, from the parameters'."""
+
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import NamedSharding
+
+from .. import _trees
+from ._placement import fit
+from ._state import is_quantized, read_moments
+
+
+def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: Any = None) -> Any:
+    """A sharding for each array of `tx`'s state, for `jit(tx.init, out_shardings=...)` and for restoring.
+
+    Whatever follows a parameter is split as it is, as far as its own shape divides. The rest is replicated.
+    Offloaded arrays get shardings in pinned host memory.
+
+    Args:
+        tx: Any Optax transformation.
+        params: The parameters, or their `jax.ShapeDtypeStruct`s.
+        shardings: A tree of `NamedSharding`s like `params`, or a prefix of one. By default, those that `params` have.
+
+    Returns:
+        A tree like the state. For `shard_map`, take each one's `spec`.
+    """
+    bare = _trees.unbox(params)
+    if shardings is None:
+        shardings = jax.tree.map(lambda x: getattr(x, "sharding", None), bare)
+    spread = jax.tree.broadcast(_trees.unbox(shardings), bare, is_leaf=lambda node: node is None)
+    by_path = {path: s for path, s in _trees.by_name(spread).items() if isinstance(s, NamedSharding)}
+    if not by_path:
+        raise ValueError("No parameter has a NamedSharding. Pass shardings, or place the parameters on a mesh first.")
+    replicated = NamedSharding(next(iter(by_path.values())).mesh, jax.P())
+    shapes = {path: getattr(x, "shape", None) for path, x in _trees.by_name(bare).items()}
+    graph = jax.make_jaxpr(tx.init, return_shape=True)
+    jaxpr, state = graph(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params))
+
+    owners = _owners(state)
+    result = []
+    for (keys, _), array, aval in zip(_trees.entries(state), jax.tree.leaves(state), jaxpr.out_avals):
+        tails = (_trees.name(keys[cut:]) for cut in range(len(keys) + 1))
+        path = owners.get(id(array)) or next((tail for tail in tails if shapes.get(tail) == array.shape), "")
+        sharding = fit(by_path.get(path, replicated), array.shape)
+        is_offloaded = aval.memory_space == jax.memory.Space.Host
+        result.append(sharding.with_memory_kind("pinned_host") if is_offloaded else sharding)
+    return _trees.with_leaves(state, result)
+
+
+def _owners(state: Any) -> dict[int, str]:
+    """For codes and scales, which do not have their parameter's shape: its path, by the array's identity."""
+    nodes = jax.tree.leaves(state, is_leaf=is_quantized)
+    groups = [item for node in filter(is_quantized, nodes) for item in read_moments(node).items()]
+    return {id(array): path for path, moments in groups for moment in moments for array in moment.arrays}

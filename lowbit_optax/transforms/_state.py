@@ -1,0 +1,147 @@
+"""The stored state, which describes itself.
+
+How each array is stored is spelled out in dictionary keys. Keys are static under `jit`, and every checkpoint library
+compares them on restoring, so a state can be read with no optimizer at hand and is never taken for another format.
+"""
+
+import collections
+import dataclasses
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+
+from .. import _trees
+from ..blocks import Layout
+from ..formats import FORMATS, Format
+from ..formats.whole import WHOLE
+
+VERSION = 1
+_KEY = re.compile(
+    rf"v{VERSION} format=(\w+) bits=(\w+) shape=([\dx]+)(?: block=(\d+))?(?: why=(\w+))?(?: over=(.+))?", re.DOTALL
+)
+
+
+class QuantizedState(NamedTuple):
+    """The state of `quantize` and of every optimizer built on it. docs/state.md gives the exact format.
+
+    Attributes:
+        dither_step: Counts updates, as a uint32 that wraps.
+        inner: The wrapped optimizer's state, with codes in place of each quantized array.
+        scales: `scales[moment][storage][parameter path]` for every per-parameter array in `inner`; None if it has none.
+        residuals: `residuals[mode][parameter path]` is what rounding took from a 16-bit weight.
+    """
+
+    dither_step: jax.Array
+    inner: Any
+    scales: dict[str, dict[str, dict[str, Any]]]
+    residuals: dict[str, dict[str, Any]]
+
+
+QuantizedState.__module__ = "lowbit_optax"  # Pickles name the class, so they must name it where it will stay.
+
+
+class Storage(NamedTuple):
+    """How one moment of one parameter is stored.
+
+    Attributes:
+        format: The format's name.
+        bits: What the options asked for.
+        shape: The parameter's whole shape.
+        block: Elements in a block, or 0 if the format has no blocks.
+        why: Why the format is not the one that `bits=` gave for the parameter, or "".
+        over: The moment whose root this one is divided by, or "".
+    """
+
+    format: str
+    bits: str
+    shape: tuple[int, ...]
+    block: int = 0
+    why: str = ""
+    over: str = ""
+
+    @property
+    def key(self) -> str:
+        fields = self._asdict() | {"shape": "x".join(map(str, self.shape))}
+        return " ".join([f"v{VERSION}", *(f"{name}={value}" for name, value in fields.items() if value)])
+
+    @classmethod
+    def parse(cls, key: str, path: str) -> "Storage":
+        match = _KEY.fullmatch(key)
+        if not match or match[1] not in FORMATS.keys() | WHOLE.keys():
+            raise ValueError(
+                f"The state of {path!r} is stored as {key!r}, which this version of lowbit_optax cannot read."
+            )
+        format, bits, shape, block, why, over = match.groups("")
+        return cls(format, bits, tuple(map(int, shape.split("x"))), int(block or 0), why, over)
+
+    @property
+    def codes(self) -> Format | None:
+        """The format of the per-element codes, if there are any."""
+        return WHOLE[self.format].shares if self.format in WHOLE else FORMATS[self.format]
+
+    def types(self, layout: Layout) -> list[jax.ShapeDtypeStruct]:
+        """The arrays that hold it: the one in `inner`, then those in `scales`."""
+        types = []
+        if codes := self.codes:
+            types.append(jax.ShapeDtypeStruct(layout.codes_shape(max(8 // codes.bits, 1)), codes.dtype))
+            types += [jax.ShapeDtypeStruct(layout.scales_shape, "int32")] * codes.scaled
+        if self.format in WHOLE:
+            types += [jax.ShapeDtypeStruct(shape, "float32") for shape in WHOLE[self.format].shapes(layout.shape)]
+        return types
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["name", "path", "storage"])
+@dataclasses.dataclass(frozen=True)
+class Moment:
+    """One moment of one parameter, as stored."""
+
+    name: str
+    path: str
+    storage: Storage
+    arrays: list[Any]
+
+    def holding(self, arrays: Iterable[Any]) -> "Moment":
+        return dataclasses.replace(self, arrays=list(arrays))
+
+    @property
+    def field(self) -> str:
+        """Optax's name for it, such as "mu"."""
+        return self.name.rpartition("/")[2]
+
+    @property
+    def place(self) -> str:
+        """Its path in the wrapped optimizer's state."""
+        return _trees.join(self.name, self.path)
+
+
+def is_quantized(node: Any) -> bool:
+    return isinstance(node, QuantizedState)
+
+
+def read_moments(state: QuantizedState) -> dict[str, list[Moment]]:
+    """The moments of each parameter, by its path."""
+    inner = _trees.by_name(state.inner)
+    moments = collections.defaultdict(list)
+    for name, groups in sorted(state.scales.items()):
+        for key, group in groups.items():
+            for path, scales in group.items():
+                if (place := _trees.join(name, path)) not in inner:
+                    raise ValueError(f"The state is damaged: it describes {place!r} but has no such array.")
+                moments[path].append(
+                    Moment(name, path, Storage.parse(key, path), [inner[place], *jax.tree.leaves(scales)])
+                )
+    return dict(sorted(moments.items()))
+
+
+def write_moments(state: QuantizedState, inner: Any, moments: Iterable[Moment]) -> QuantizedState:
+    """`state` with the arrays of `moments`, and the rest of the wrapped optimizer's state from `inner`."""
+    leaves = _trees.by_name(inner)
+    scales = jax.tree.map(lambda array: array, state.scales)
+    for moment in moments:
+        leaves[moment.place], *arrays = moment.arrays
+        group = scales[moment.name][moment.storage.key]
+        group[moment.path] = _trees.with_leaves(group[moment.path], arrays)
+    return state._replace(inner=_trees.with_leaves(state.inner, leaves.values()), scales=scales)

@@ -1,0 +1,37 @@
+"""An update and its application in one pass over memory."""
+
+from typing import Any
+
+import optax
+
+from .. import fusion
+
+
+def step(tx: optax.GradientTransformation, grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+    """`tx.update` and then `optax.apply_updates`, fused so that the updates never reach memory.
+
+    Under `jax.jit`, donate `params` and `state` and both are written in place. Take them in the order that they are
+    returned, `params` first: JAX pairs donated arrays with results by shape, and a crossed pair costs a copy.
+
+    Args:
+        tx: Any Optax transformation. The elementwise parts of a chain join the kernel.
+        grads: The gradients.
+        state: The state of `tx`.
+        params: The parameters.
+        **extra: Passed on to `tx.update`.
+
+    Returns:
+        The new parameters and the new state.
+
+    Example:
+        >>> import jax.numpy as jnp, lowbit_optax as lowbit
+        >>> tx, params = lowbit.adamw(1e-3), {"w": jnp.ones((64, 128))}
+        >>> params, state = lowbit.step(tx, {"w": jnp.ones((64, 128))}, tx.init(params), params)
+    """
+    return _step(params, state, grads, extra, tx.update)
+
+
+@fusion.fuse
+def _step(params: Any, state: Any, grads: Any, extra: dict[str, Any], update: Any) -> tuple[Any, Any]:
+    updates, state = update(grads, state, params, **extra)
+    return optax.apply_updates(params, updates), state
