@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 MAGNITUDE = 0x7FFFFFFF
+SIGN = -(1 << 31)
 INFINITY = 0x7F800000
+ONE = 0x3F800000
 OCTAVE = 1 << 23  # A positive float's bits are a piecewise-linear logarithm with this step per doubling.
 
 
@@ -44,10 +45,6 @@ class Format:
         """Whether each block has an int32 scale word."""
         return True
 
-    def root(self, partner: Array) -> Array:
-        """What a relative format divides by: within 7% of the square root, and never zero."""
-        return as_float((as_bits(partner) >> 1) + 0x1FC00000)
-
     def decode(self, codes: Array, scale: Any) -> Array:
         """The float32 values of one block."""
         raise NotImplementedError
@@ -72,7 +69,7 @@ def as_unsigned(x: Array) -> Array:
     return lax.bitcast_convert_type(x, jnp.uint32)
 
 
-def select(condition: Array, yes: Any, no: Any) -> jax.Array:
+def select(condition: Array, yes: Any, no: Any) -> Array:
     """`jnp.where` for an array and an array or Python number, in 32 bits even when x64 is enabled."""
     dtype = jnp.result_type(yes, no)
     return jnp.where(condition, jnp.asarray(yes, dtype), jnp.asarray(no, dtype))
@@ -91,3 +88,8 @@ def finite_or_zero(x: Array) -> Array:
 def largest(magnitudes: Array) -> Array:
     """The block's greatest non-negative float. Integer reductions are the cheapest on every device."""
     return as_float(jnp.max(as_bits(magnitudes)))
+
+
+def is_positive(x: Array) -> Array:
+    """Whether `x` is in [2**-126, 2**127): not zero, and clear of both underflow and overflow."""
+    return as_unsigned(as_bits(x) - OCTAVE) < INFINITY - 2 * OCTAVE

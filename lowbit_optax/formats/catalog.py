@@ -1,45 +1,53 @@
 """Every format by name, and the choice of one for a moment."""
 
-from lowbit_optax.formats.base import Format
-from lowbit_optax.formats.floats import Float8, Plain
-from lowbit_optax.formats.logarithmic import Logarithmic
-from lowbit_optax.formats.signed import Linear
+from .base import Format
+from .floats import Float8, Plain
+from .logarithmic import Logarithmic
+from .ratio import NarrowRatio, Ratio
+from .signed import Signed
 
 EXACT = Plain("float32", 32)
 
 FORMATS: dict[str, Format] = {
-    f.name: f
-    for f in (
+    fmt.name: fmt
+    for fmt in (
         EXACT,
         Plain("bfloat16", 16),
         Float8("fp8", 8),
         Float8("fp8_ratio", 8, relative=True),
         Float8("fp8_positive", 8, signed=False),
-        *(Logarithmic(f"log{bits}", bits) for bits in (2, 4, 8, 16)),
-        *(Linear(f"signed{bits}", bits) for bits in (2, 4, 8, 16)),
-        *(Linear(f"ratio{bits}", bits, relative=True) for bits in (2, 4, 8, 16)),
-        Linear("slow_ratio8", 8, relative=True, slow=True),
+        *(Logarithmic(f"log{bits}", bits, levels=2**bits - 1) for bits in (2, 4, 8, 16)),
+        *(Signed(f"signed{bits}", bits) for bits in (4, 8, 16)),
+        NarrowRatio("ratio4", 4, levels=15, fine=4),
+        Ratio("ratio8", 8, relative=True),
     )
 }
 
+# An average keeps each step's rounding error for 1 / (1 - decay) steps. Above this decay, 4 bits lose it.
+_SLOW = 0.96
+
 
 def choose(width: int | str, *, signed: bool, decay: float | None, paired: bool) -> Format:
-    """The format for one moment. It is wider than asked where the narrow one would lose the moment.
+    """The format for one moment. A signed one gets at least 4 bits, and a slow signed one at least 8.
 
     Args:
       width: 2, 4, 8, 16, 32, "fp8" or "bfloat16".
       signed: False for a non-negative moment that ends in a denominator.
       decay: The share of the moment that is left after a step without gradient, or None if it is not known.
-      paired: Whether the parameter has a non-negative moment to normalise by.
+      paired: Whether the parameter has a non-negative moment that grows as the square of this one.
     """
     if width not in (2, 4, 8, 16, 32, "fp8", "bfloat16"):
         raise ValueError(f"Unknown format {width!r}: use 2, 4, 8, 16, 32, 'fp8' or 'bfloat16'.")
     if width in (32, "bfloat16"):
-        return FORMATS["float32" if width == 32 else "bfloat16"]
-    if not signed:
-        return FORMATS["fp8_positive" if width == "fp8" else f"log{width}"]
-    if width != 16 and (decay is None or decay > 0.96):
-        return FORMATS["slow_ratio8" if paired else "signed8"]
-    if width == "fp8":
-        return FORMATS["fp8_ratio" if paired else "fp8"]
-    return FORMATS[f"ratio{width}" if paired else f"signed{width}"]
+        name = "float32" if width == 32 else "bfloat16"
+    elif not signed:
+        name = "fp8_positive" if width == "fp8" else f"log{width}"
+    elif width == 16:
+        name = "signed16"
+    elif decay is None or decay > _SLOW:
+        name = "signed8"
+    elif width == "fp8":
+        name = "fp8_ratio" if paired else "fp8"
+    else:
+        name = ("ratio" if paired else "signed") + ("8" if width == 8 else "4")
+    return FORMATS[name]

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from lowbit_optax.formats.base import Format, Noise, select
-from lowbit_optax.formats.dither import dither
+from .base import Format, Noise, as_bits, as_float, is_positive, select
+from .dither import dither
+from .pooled import POOLS, Pool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +17,8 @@ class Codec:
     """Decodes and encodes one block of each moment of a parameter.
 
     A block is a 1-D array. Its codes are int32 in `[0, 2**bits)`, or the floats themselves for an unscaled format,
-    and its scale word is an int32 scalar, or None for an unscaled format.
+    and its scale word is an int32 scalar, or None for an unscaled format. A narrow relative moment pools its bits
+    with its partner's, so neither can be decoded without the other.
 
     Attributes:
       formats: Each moment's format.
@@ -34,8 +35,13 @@ class Codec:
 
     def decode(self, codes: Sequence[Array], scales: Sequence[Any]) -> list[Array]:
         """The float32 values of each moment. Zero codes with a zero scale word are zeros."""
-        values = [fmt.decode(c, s) for fmt, c, s in zip(self.formats, codes, scales, strict=True)]
-        return [x * self._root(i, values) if self.formats[i].relative else x for i, x in enumerate(values)]
+        codes, (grids, pools) = list(codes), self._grids()
+        for i, j, pool in pools:
+            codes[i], codes[j] = pool.split(codes[i], codes[j])
+        values = [grid.decode(c, scale) for grid, c, scale in zip(grids, codes, scales, strict=True)]
+        for i, j in self._pairs():
+            values[i] = values[i] * _root(values[j])
+        return values
 
     def encode(
         self, values: Sequence[Array], old_scales: Sequence[Any], index: Array, step: Array, salt: Array
@@ -49,24 +55,34 @@ class Codec:
           step: The step count, as uint32.
           salt: A uint32 that tells this parameter from the others.
         """
-        element, block = dither(index, step, salt), dither(jnp.uint32(0), step, salt)
-        encoded: dict[int, tuple[Array, Array | None]] = {}
-        stored: dict[int, Array] = {}
-        for i in sorted(range(len(values)), key=lambda i: self.formats[i].relative):
-            fmt, x, partner = self.formats[i], values[i], self.over[i]
-            if fmt.relative and partner is not None:
-                if partner not in stored:
-                    stored[partner] = self.formats[partner].decode(*encoded[partner])
-                # A partner that overflowed is stored as zero, and the ratio to that would swamp the block.
-                x = select(values[partner] < np.float32(np.inf), x / self._root(i, stored), 0.0)
-            noise = Noise(element * _stream(2 * i), block * _stream(2 * i + 1))
-            encoded[i] = fmt.encode(x, old_scales[i], noise)
-        return [encoded[i][0] for i in sorted(encoded)], [encoded[i][1] for i in sorted(encoded)]
+        values, (grids, pools) = list(values), self._grids()
+        for i, j, pool in pools:
+            values[j] = pool.forget(values[i], values[j], old_scales[j])
+        for i, j in self._pairs():
+            # Over the partner before its rounding: the ratio is the update, and so keeps clear of that error.
+            values[i] = select(is_positive(values[j]), values[i] / _root(values[j]), 0.0)
+        # Blocks take the sequence that runs along the index, so that their dither is unrelated to their elements'.
+        noise = Noise(element=dither(index, step, salt), block=dither(step, jnp.uint32(0), salt))
+        encoded = [grid.encode(x, old, noise) for grid, x, old in zip(grids, values, old_scales, strict=True)]
+        codes = [c for c, _ in encoded]
+        for i, j, pool in pools:
+            codes[i], codes[j] = pool.join(codes[i], codes[j])
+        return codes, [scale for _, scale in encoded]
 
-    def _root(self, i: int, values: Any) -> Array:
-        return self.formats[i].root(jnp.abs(values[self.over[i]]))
+    def _pairs(self) -> list[tuple[int, int]]:
+        return [(i, j) for i, j in enumerate(self.over) if j is not None and self.formats[i].relative]
+
+    def _grids(self) -> tuple[list[Format], list[tuple[int, int, Pool]]]:
+        """The formats once bits are pooled, and the pools. A partner pools with its first relative moment only."""
+        grids, pools = list(self.formats), []
+        for i, j in self._pairs():
+            pool = POOLS.get((grids[i].name, grids[j].name))
+            if pool and grids[j] is self.formats[j]:
+                grids[i], grids[j] = pool.ratio, pool.partner
+                pools.append((i, j, pool))
+        return grids, pools
 
 
-def _stream(n: int) -> np.uint32:
-    """An odd factor that turns the dither into another sequence."""
-    return np.uint32((1, 11, 29, 199, 521, 3571)[n % 6] + 2 * (n // 6))
+def _root(x: Array) -> Array:
+    """Within 7% of the square root, for two integer operations."""
+    return as_float((as_bits(x) >> 1) + 0x1FC00000)

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from lowbit_optax.formats.base import as_bits, as_float, select
+from .base import SIGN, as_bits, as_float, select
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
 _PLASTIC = np.uint32(0xC13FA9A9)  # 2**32 over the plastic number
@@ -25,6 +25,11 @@ def dither(index: Array, step: Array, salt: Array) -> Array:
 def centred(noise: Array) -> Array:
     """The words as float32 in [-0.5, 0.5]."""
     return as_bits(noise).astype(jnp.float32) * 2.0**-32
+
+
+def uniform(noise: Array) -> Array:
+    """The words as float32 in [0, 1)."""
+    return as_bits(noise >> 8).astype(jnp.float32) * 2.0**-24
 
 
 def round_bits(bits: Array, dropped: int, noise: Array) -> Array:
@@ -51,4 +56,4 @@ def round_to(x: Array, dtype: DTypeLike, noise: Array) -> Array:
         rounded = as_float(round_bits(as_bits(size), dropped, noise))
     overflow = (np.float32(info.max).view(np.int32) + np.int32(1 << (dropped - 1))).view(np.float32)
     rounded = select(size < overflow, jnp.minimum(rounded, float(info.max)), size * np.float32(np.inf))
-    return as_float(as_bits(rounded) | (as_bits(x) & -(1 << 31)))
+    return as_float(as_bits(rounded) | (as_bits(x) & SIGN))

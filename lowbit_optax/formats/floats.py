@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lowbit_optax.formats.base import Format, Noise, as_bits, as_float, finite_or_zero, largest, select
-from lowbit_optax.formats.dither import round_bits, round_to
+from .base import Format, Noise, as_bits, as_float, finite_or_zero, largest, select
+from .dither import round_bits, round_to
 
 
 @dataclasses.dataclass(frozen=True)

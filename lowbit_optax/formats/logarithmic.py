@@ -1,35 +1,61 @@
-"""Formats for non-negative moments."""
+"""The format of non-negative moments: a logarithmic grid from the block's greatest value to its least."""
 
 import dataclasses
 
 import jax.numpy as jnp
 from jax import Array
 
-from lowbit_optax.formats.base import INFINITY, OCTAVE, Format, Noise, as_bits, as_float, as_unsigned, clamp, select
-from lowbit_optax.formats.dither import centred, round_bits
+from .base import INFINITY, MAGNITUDE, OCTAVE, ONE, Format, Noise, as_bits, as_float, is_positive, select
+from .dither import centred, round_bits
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Logarithmic(Format):
-    """Code 0 is zero; the others are evenly spaced in float bits from the least positive value to the greatest."""
+    """Code 0 is zero, code 1 is the block's greatest value, and each further code is one gap lower in float bits.
 
-    def _grid(self, scale: Array) -> tuple[Array, Array]:
-        low, high = (scale & 0xFFFF) << 15, ((scale >> 16) & 0xFFFF) << 15
-        gap = ((high - low).astype(jnp.float32) * (1 / (2**self.bits - 2))).astype(jnp.int32)
-        return low, jnp.maximum(gap, 1)
+    The scale word holds the greatest value's leading bits above the gap, a float with five bits of exponent.
+
+    Attributes:
+      levels: The number of codes besides 0. They reach down to the block's least positive value.
+    """
+
+    levels: int
+
+    @property
+    def _mantissa(self) -> int:
+        """The gap's bits of mantissa. Many levels need a precise top more than they need a precise gap."""
+        return 6 if self.bits >= 8 else 9
+
+    def greatest(self, scale: Array) -> Array:
+        """The value of code 1."""
+        return as_float((scale >> 1) & (MAGNITUDE & -(16 << self._mantissa)))
 
     def decode(self, codes: Array, scale: Array) -> Array:
-        low, gap = self._grid(scale)
-        return as_float(select(codes > 0, codes * gap + (low - gap), 0))
+        gap = self._unpack(scale)
+        bits = as_bits(self.greatest(scale)) + gap - codes * gap
+        return as_float(select(codes > 0, jnp.maximum(bits, OCTAVE), 0))
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
-        bits = as_bits(values)
-        positive = as_unsigned(bits - OCTAVE) < INFINITY - OCTAVE
-        low, high = (
-            clamp(round_bits(end, 15, noise.block), OCTAVE, INFINITY - (1 << 16))
-            for end in (jnp.min(select(positive, bits, INFINITY)), jnp.max(select(positive, bits, 0)))
-        )
-        scale = (jnp.minimum(low, high) >> 15) | (high << 1)
-        low, gap = self._grid(scale)
-        place = (bits - low).astype(jnp.float32) * (1 / gap.astype(jnp.float32)) + centred(noise.element) + 1.5
-        return select(positive, clamp(place, 1.0, 2.0**self.bits - 1).astype(jnp.int32), 0), scale
+        bits, positive = as_bits(values), is_positive(values)
+        high = jnp.max(select(positive, bits, 0))
+        span = jnp.maximum(high - jnp.min(select(positive, bits, INFINITY)), 0)
+        gap = span.astype(jnp.float32) * (1 / (self.levels - 1)) + 1
+        dropped = 23 - self._mantissa
+        if self.bits >= 8:
+            # A new gap rounds every element afresh, which a slow average piles up. So keep one that nearly fits.
+            needed, old = ((as_bits(gap) - ONE) >> dropped) + 1, self._packed_gap(old_scale)
+            packed = select((old >= needed) & (old <= needed + 2), old, needed)
+            gap = self._unpack(packed).astype(jnp.float32)
+        else:
+            packed = round_bits(as_bits(gap) - ONE, dropped, noise.block) >> dropped
+        # Codes count from the exact top, which is dithered on its own. Every element stays unbiased, and a block
+        # that grows or decays as a whole keeps its codes.
+        place = (high - bits).astype(jnp.float32) * (1 / gap) + (centred(noise.element) + 1.5)
+        codes = select(positive, jnp.minimum(place, float(self.levels)), 0.0).astype(jnp.int32)
+        return codes, (round_bits(high, self._mantissa + 4, noise.block) << 1) | packed
+
+    def _packed_gap(self, scale: Array) -> Array:
+        return scale & ((32 << self._mantissa) - 1)
+
+    def _unpack(self, scale: Array) -> Array:
+        return as_float((self._packed_gap(scale) << (23 - self._mantissa)) + ONE).astype(jnp.int32)

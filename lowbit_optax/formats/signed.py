@@ -1,30 +1,58 @@
-"""Formats for signed moments."""
+"""The format of a signed moment that is slow, or has no partner to be normalised by."""
 
 import dataclasses
 
 import jax.numpy as jnp
 from jax import Array
 
-from lowbit_optax.formats.base import Format, Noise, as_bits, as_float, clamp, finite_or_zero, largest
-from lowbit_optax.formats.dither import centred
+from .base import OCTAVE, ONE, Format, Noise, as_bits, as_float, clamp, is_positive, select
+from .dither import uniform
+
+_OCTAVES = 31  # The scale word's low bits.
 
 
 @dataclasses.dataclass(frozen=True)
-class Linear(Format):
-    """Evenly spaced codes up to the block's greatest magnitude."""
+class Signed(Format):
+    """A sign and a magnitude on a grid that is linear near zero and logarithmic above, always without bias.
 
-    slow: bool = False
+    Magnitude `c` stands for `unit * (2**(octaves * c / top) - 1)`, with float bits as the exponential. `octaves`
+    follows how far the block's greatest value is above its typical one: 1 is a linear grid, and 20 keeps the
+    neighbours of a millionfold outlier. The scale word is the float `unit` with `octaves` in its low five bits.
+    """
 
-    def root(self, partner: Array) -> Array:
-        root = super().root(partner)
-        return as_float(as_bits(root) & 0x7F800000) if self.slow else root
+    @property
+    def _top(self) -> int:
+        return 2 ** (self.bits - 1) - 1
+
+    def _gap(self, octaves: Array) -> Array:
+        return octaves * (OCTAVE // self._top)
 
     def decode(self, codes: Array, scale: Array) -> Array:
-        return (codes - 2 ** (self.bits - 1)).astype(jnp.float32) * as_float(scale)
+        size = (as_float((codes & self._top) * self._gap(scale & _OCTAVES) + ONE) - 1) * as_float(scale & ~_OCTAVES)
+        return as_float(as_bits(size) | ((codes & (self._top + 1)) << (32 - self.bits)))
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
-        zero = 2 ** (self.bits - 1)
-        values = finite_or_zero(values)
-        gap = jnp.maximum(largest(jnp.abs(values)) * (1 / (zero - 1)), 2.0**-126)
-        place = jnp.rint(values * (1 / gap) + centred(noise.element) * 0.9999)
-        return clamp(place, 1.0 - zero, zero - 1.0).astype(jnp.int32) + zero, as_bits(gap)
+        present = is_positive(jnp.abs(values))
+        bits = select(present, as_bits(jnp.abs(values)), 0)
+        high = jnp.max(bits)
+        octaves = self._octaves(bits, present, high, old_scale & _OCTAVES)
+        gap = self._gap(octaves)
+        unit = as_bits(as_float(high) / (as_float(self._top * gap + ONE) - 1))
+        unit = jnp.maximum((unit + _OCTAVES) & ~_OCTAVES, OCTAVE)
+
+        lifted = as_float(bits) * (1 / as_float(unit)) + 1
+        place = (as_bits(lifted) - ONE).astype(jnp.float32) * (1 / gap.astype(jnp.float32))
+        below = jnp.minimum(place.astype(jnp.int32), self._top - 1)
+        lower = below * gap + ONE
+        # Dither between the two values, not between their logarithms, which would inflate the average.
+        threshold = as_float(lower) + uniform(noise.element) * (as_float(lower + gap) - as_float(lower))
+        size = select(lifted > threshold, below + 1, below)
+        return size | ((as_bits(values) >> (32 - self.bits)) & (self._top + 1)), unit | octaves
+
+    def _octaves(self, bits: Array, present: Array, high: Array, old: Array) -> Array:
+        """How many octaves the grid spans. It changes only when it is clearly wrong, as that rounds all afresh."""
+        count = jnp.sum(present.astype(jnp.int32), dtype=jnp.int32).astype(jnp.float32)
+        typical = jnp.sum(bits >> 19, dtype=jnp.int32).astype(jnp.float32) / jnp.maximum(count, 1.0)
+        wanted = ((high >> 19).astype(jnp.float32) - typical) * (1 / 16)
+        keep = jnp.abs(wanted - old.astype(jnp.float32)) < 1
+        return clamp(select(keep, old, jnp.rint(wanted).astype(jnp.int32)), 1, _OCTAVES)
