@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from . import cpu, xla
+from . import _trial, cpu, pallas, triton, xla
 from .blocks import Layout, Leaf, Program, UnsupportedError
 
 IMPLEMENTATIONS = ("xla", "cpu", "pallas", "triton")
@@ -35,10 +36,13 @@ def regroup(items: Sequence[Any], groups: int) -> list[list[Any]]:
 
 
 def _choose(platform: str | None, implementation: str | None) -> Callable[..., list[list[jax.Array]]]:
-    if implementation == "xla" or (implementation is None and platform != "cpu"):
-        return xla.run
-    if implementation in (None, "cpu") and platform == "cpu":
-        return cpu.run
+    offered: dict[str | None, dict[str | None, Callable[..., list[list[jax.Array]]]]] = {
+        "cpu": {None: cpu.run, "cpu": cpu.run, "pallas": pallas.interpret, "triton": triton.interpret},
+        "cuda": {None: _trial.run, "pallas": pallas.run, "triton": triton.run},
+        "tpu": {"pallas": pallas.run_tpu},
+    }
+    if back_end := {None: xla.run, "xla": xla.run, **offered.get(platform, {})}.get(implementation):
+        return back_end
     raise UnsupportedError(f"implementation={implementation!r} cannot run on {platform or 'this platform'}.")
 
 
@@ -69,5 +73,16 @@ def _types(*operands: Any, program: Program, layouts: Sequence[Layout], implemen
     ]
 
 
-for _platform in ("cpu", "cuda", "tpu", None):
+def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    # Kernels are built for the default device, and Mosaic GPU aborts if that is not the card being compiled for.
+    client = ctx.module_context.backend
+    cards = (
+        [device for device in client.local_devices() or client.devices() if device.platform == "gpu"] if client else []
+    )
+    with jax.default_device(cards[0] if cards and get_default_device() not in cards else get_default_device()):
+        return mlir.lower_fun(functools.partial(_lower, "cuda"))(ctx, *operands, **params)
+
+
+mlir.register_lowering(_run_p, _lower_for_cuda, platform="cuda")
+for _platform in ("cpu", "tpu", None):
     mlir.register_lowering(_run_p, mlir.lower_fun(functools.partial(_lower, _platform)), platform=_platform)

@@ -61,7 +61,7 @@ class Port(NamedTuple):
     """An array that a program reads or writes.
 
     With `per_byte` above 1 the array holds packed codes, which the program sees one to a uint8. A block of `n`
-    elements then takes `h = ceil(n / per_byte)` bytes, and byte `j` holds elements `j, j + h, ...` from its low bits up.
+    elements then takes `h = ceil(n / per_byte)` bytes, and byte `j` holds elements `j, j + h, ...`, low bits first.
     """
 
     kind: Kind

@@ -28,10 +28,7 @@ class Vectors:
         return f"<{self.width} x {scalar}>"
 
     def constant(self, number: np.generic) -> Value:
-        if number.dtype == _F32:
-            text = f"0x{np.float64(number).view(np.uint64):016X}"
-        else:
-            text = str(number).lower()
+        text = f"0x{np.float64(number).view(np.uint64):016X}" if number.dtype == _F32 else str(number).lower()
         scalar = scalar_type(number.dtype)
         return Value(self.type(scalar), f"splat ({scalar} {text})")
 

@@ -155,7 +155,10 @@ def _matches(pattern: str, tree: Any, option: str) -> list[str]:
     # What `optax.masked` or `partition` has hidden is still a real path, so naming it is no misspelling.
     flat = jax.tree.leaves_with_path(_trees.unbox(tree), is_leaf=lambda node: isinstance(node, optax.MaskedNode))
     paths = [_trees.name(keys) for keys, _ in flat]
-    if matched := [path for path in paths if path == pattern or fnmatch.fnmatchcase(path, pattern)]:
+    hidden = [path for path, (_, node) in zip(paths, flat) if isinstance(node, optax.MaskedNode)]
+    matched = [path for path in paths if path == pattern or fnmatch.fnmatchcase(path, pattern)]
+    matched += [path for path in hidden if pattern.startswith(f"{path}/") or fnmatch.fnmatchcase(f"{path}/", pattern)]
+    if matched:
         return matched
     text = pattern.strip("*").lower()
     near = [path for path in paths if text in path.lower()] or difflib.get_close_matches(text, paths, 5, 0)

@@ -25,7 +25,7 @@ def fit(sharding: Any, shape: tuple[int, ...]) -> Any:
 def full(param: Any, fill: Any, type: Any) -> jax.Array:
     """A new array of the shape and dtype of `type`, split as `param` is."""
     aval = jax.typeof(param)
-    is_eager = not isinstance(lax.full((), 0), jax.core.Tracer)
+    is_eager = not any(isinstance(x, jax.core.Tracer) for x in (param, lax.full((), 0)))
     if is_eager and isinstance(param, jax.Array) and param.committed:
         sharding = fit(param.sharding, type.shape)
     else:

@@ -1,0 +1,90 @@
+"""What the compiled step needs, read from the compiler. Nothing of this size is allocated."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import lowbit_optax as lowbit
+
+ELEMENTWISE = {
+    "adamw": lambda **kw: lowbit.adamw(1e-3, **kw),
+    "ademamix": lambda **kw: lowbit.ademamix(1e-3, t_alpha=10, t_beta3=10, **kw),
+    "amsgrad": lambda **kw: lowbit.amsgrad(1e-3, **kw),
+    "lion": lambda **kw: lowbit.lion(1e-3, **kw),
+    "sgd": lambda **kw: lowbit.sgd(optax.cosine_decay_schedule(1e-3, 10), 0.9, True, **kw),
+    "rmsprop": lambda **kw: lowbit.rmsprop(1e-3, momentum=0.9, **kw),
+    "adagrad": lambda **kw: lowbit.adagrad(1e-3, **kw),
+    "chain": lambda **kw: optax.chain(lowbit.scale_by_adam(**kw), optax.scale(-1e-3), lowbit.round_weights()),
+}
+
+
+def compiled_step(tx, shape=(4096, 4096), dtype="float32"):
+    params = {"w": jax.ShapeDtypeStruct(shape, dtype)}
+    step = jax.jit(lambda params, state, grads: lowbit.step(tx, grads, state, params), donate_argnums=(0, 1))
+    return step.lower(params, jax.eval_shape(tx.init, params), params).compile()
+
+
+def temporaries(tx, shape=(4096, 4096), dtype="float32"):
+    return compiled_step(tx, shape, dtype).memory_analysis().temp_size_in_bytes / (shape[0] * shape[1])
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.parametrize(("bits", "dtype"), [(8, "float32"), (4, "bfloat16")])
+def test_an_elementwise_step_is_one_kernel_in_place(name, bits, dtype):
+    compiled = compiled_step(ELEMENTWISE[name](bits=bits), (1024, 50257), dtype)
+    assert compiled.as_text().count('custom_call_target="lowbit_optax') == 1
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * 1024 * 50257
+
+
+@pytest.mark.parametrize("bits", [2, 16, "fp8", "bfloat16"])
+@pytest.mark.parametrize("mode", ["kahan", "residual8"])
+def test_every_format_and_rounding_works_in_place(bits, mode):
+    assert temporaries(lowbit.adamw(1e-3, bits=bits, weight_rounding=mode), dtype="bfloat16") < 0.1
+
+
+def test_more_than_2_to_the_32_elements():
+    assert temporaries(lowbit.adamw(1e-3), (2**17, 2**16)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lowbit.lamb(1e-3), optax.lamb(1e-3)),
+        (lowbit.lars(1e-3), optax.lars(1e-3)),
+        (lowbit.muon(1e-3), optax.contrib.muon(1e-3)),
+        (
+            optax.chain(optax.clip_by_global_norm(1), lowbit.adam(1e-3)),
+            optax.chain(optax.clip_by_global_norm(1), optax.adam(1e-3)),
+        ),
+    ],
+    ids=["lamb", "lars", "muon", "clipped"],
+)
+def test_other_rules_need_no_more_than_under_optax(ours, theirs):
+    assert temporaries(ours) <= max(temporaries(theirs) + 1e-3, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("bits", "limit"), [(8, 16.5), (4, 8.5), ({"mu": 4, "nu": 2}, 6.5), (16, 32.5), (32, 64)], ids=str
+)
+@pytest.mark.parametrize("shape", [(768, 2304), (50257, 768), (3, 3, 64, 64), (4096, 32)])
+def test_state_size(bits, limit, shape):
+    params = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+    state = jax.eval_shape(lowbit.adamw(1e-3, bits=bits).init, params)
+    assert 8 * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state) if x.ndim) / params.size == limit
+    assert lowbit.summary(state).bits_per_weight == limit
+
+
+@pytest.mark.parametrize("shape", [(4097,), (50257, 3), (65, 200), (64, 3, 3, 9)])
+def test_four_bits_take_half_a_byte_in_any_shape(shape):
+    params = jax.ShapeDtypeStruct(shape, jnp.float32)
+    codes = jax.eval_shape(lowbit.adam(1e-3, bits=4).init, params).inner[0].nu
+    assert codes.dtype == jnp.uint8 and codes.ndim == len(shape)
+    assert codes.size <= params.size * 0.503
+
+
+def test_small_leaves_share_launches():
+    params = {f"w{i}": jax.ShapeDtypeStruct((64 + i, 128), jnp.float32) for i in range(64)}
+    tx = lowbit.adamw(1e-3)
+    text = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params).as_text()
+    assert text.count("@lowbit_optax_") == 2
