@@ -1,7 +1,7 @@
 """A kernel as a Mosaic GPU kernel."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -47,21 +47,22 @@ def _body(kernel: Kernel, interpret: bool, *refs: Any) -> None:
     def iota(kind: Kind) -> jax.Array:
         return plgpu.broadcasted_iota(np.uint32, shapes[kind], len(shapes[kind]) - 1, layout=layouts[kind])
 
-    def access(op: Op, args: list[jax.Array]) -> Any:
-        chosen = [refs[i] for i in op.value.buffers]
+    def inline(op: Op, function: Callable[..., Any], buffers: Sequence[int], args: list[jax.Array]) -> Any:
+        """`function(op, *refs, *args)` on one thread's registers."""
         types = [layouts[kernel.ops[i].kind] for i in op.args]
         args = list(map(plgpu.layout_cast, args, types))  # inline_mgpu does not do this for a constant.
-        result = plgpu.ShapeDtypeStruct(shapes[op.kind], op.dtype, layouts[op.kind]) if op.name == "load" else None
-        inline = plgpu.inline_mgpu(arg_types=[[plgpu.RefType()] * len(chosen), *types], return_type=result)
-        return inline(lambda _, *inside: getattr(_ptx, op.name)(op, *inside))(chosen, *args)
+        result = None if op.name == "store" else plgpu.ShapeDtypeStruct(shapes[op.kind], op.dtype, layouts[op.kind])
+        decorate = plgpu.inline_mgpu(arg_types=[[plgpu.RefType()] * len(buffers), *types], return_type=result)
+        return decorate(lambda _, *inside: function(op, *inside))([refs[i] for i in buffers], *args)
 
     number = lax.axis_index("tile")
     spans = Spans(kernel, refs, number)
     values: list[Any] = []
+    value: Any
     for op in kernel.ops:
         args = [values[i] for i in op.args]
         if op.name == "const":
-            value = jnp.full(shapes[op.kind], op.constant)
+            value = jnp.full(shapes[op.kind], np.asarray(op.constant))
         elif op.name == "block":
             value = iota(op.kind) + number.astype(np.uint32) * np.uint32(tile.blocks)
         elif op.name == "lane":
@@ -72,9 +73,11 @@ def _body(kernel: Kernel, interpret: bool, *refs: Any) -> None:
         elif op.name in REDUCTIONS:
             value = getattr(lax, op.name)(plgpu.layout_cast(args[0], layouts[Kind.ELEMENT]), (1,))
         elif op.name in ("load", "store"):
-            value = spans.access(op, *args) if interpret else access(op, args)
+            value = spans.access(op, *args) if interpret else inline(op, getattr(_ptx, op.name), op.value.buffers, args)
         elif op.name == "barrier":
             value = None if interpret else plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+        elif not interpret and (ptx := _ptx.ARITHMETIC.get((op.name, args[0].dtype.name, op.dtype.name))):
+            value = inline(op, functools.partial(_ptx.compute, ptx), (), args)
         else:
             value = apply(op, args)
         values.append(value)

@@ -1,7 +1,7 @@
-"""Masked loads and stores in PTX.
+"""The operations that are written in PTX.
 
-Pallas's own have no mask, take 32-bit indices and name one array. These let one kernel body serve ragged rows,
-arrays past 2**31 elements and many leaves.
+Pallas's loads and stores have no mask, take 32-bit indices and name one array. These let one kernel body serve ragged
+rows, arrays past 2**31 elements and many leaves. The arithmetic here takes half the instructions that Pallas's does.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,10 +16,35 @@ from jaxlib.mlir.dialects import llvm
 
 from ..blocks import Op
 
+Fragments = Any  # An mgpu.FragmentedArray in a tiled layout: one thread's registers.
+
 _GLOBAL = 1  # LLVM's number for the GPU's global address space.
 
+# By operation, argument type and result type. Subnormals count as zero, as they do in XLA on CPUs and TPUs.
+# That includes a divisor's reciprocal, so dividing by more than 2**126 gives zero.
+ARITHMETIC = {
+    ("div", "float32", "float32"): "div.approx.ftz.f32 $0, $1, $2;",
+    ("sqrt", "float32", "float32"): "sqrt.approx.ftz.f32 $0, $1;",
+    ("rsqrt", "float32", "float32"): "rsqrt.approx.ftz.f32 $0, $1;",
+    ("convert", "float32", "int32"): "cvt.rzi.s32.f32 $0, $1;",
+    # LLVM would narrow the packing of codes to 16-bit instructions, which the GPU has to imitate.
+    ("shift_left", "uint32", "uint32"): "shl.b32 $0, $1, $2;",
+    ("shift_right_logical", "uint32", "uint32"): "shr.u32 $0, $1, $2;",
+}
 
-def load(op: Op, refs: Sequence[Any], *where: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+
+def compute(ptx: str, op: Op, _refs: Sequence[Any], *args: Fragments) -> Fragments:
+    """One instruction on each element."""
+    dtype, length = utils.dtype_to_ir_type(op.dtype), args[0].layout.vector_length
+    registers = np.empty_like(args[0].registers)
+    for index in np.ndindex(registers.shape):
+        operands = ([_element(x.registers[index], i) for x in args] for i in range(length))
+        results = [utils.inline_ptx(ptx, *each, result_types=dtype) for each in operands]
+        registers[index] = vector.from_elements(ir.VectorType.get((length,), dtype), results)
+    return mgpu.FragmentedArray(_registers=registers, _layout=args[0].layout, _is_signed=utils.is_signed(op.dtype))
+
+
+def load(op: Op, refs: Sequence[Any], *where: Fragments) -> Fragments:
     """The kernel operation "load"."""
     layout = where[-1].layout
     stored = _stored_type(op.dtype, layout.vector_length)
@@ -31,17 +56,17 @@ def load(op: Op, refs: Sequence[Any], *where: mgpu.FragmentedArray) -> mgpu.Frag
         if suffix == ".b8":
             words = [arith.trunci(_integer(8), words[0])]
         value = vector.bitcast(stored, vector.from_elements(ir.VectorType.get((count,), words[0].type), words))
-        registers[index] = arith.trunci(_vector(stored, _integer(1)), value) if op.dtype == bool else value
+        registers[index] = arith.trunci(_vector(stored, _integer(1)), value) if op.dtype == np.bool_ else value
     return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=utils.is_signed(op.dtype))
 
 
-def store(op: Op, refs: Sequence[Any], *args: mgpu.FragmentedArray) -> None:
+def store(op: Op, refs: Sequence[Any], *args: Fragments) -> None:
     """The kernel operation "store"."""
     *where, values = args
     stored = _stored_type(op.dtype, values.layout.vector_length)
     suffix, word, count = _words(stored)
     for index, address, mask in _addresses(op, refs, *where):
-        value = arith.extui(stored, values.registers[index]) if op.dtype == bool else values.registers[index]
+        value = arith.extui(stored, values.registers[index]) if op.dtype == np.bool_ else values.registers[index]
         if suffix == ".b8":
             words = [arith.extui(word, utils.bitcast(value, _integer(8)))]
         else:
@@ -50,7 +75,7 @@ def store(op: Op, refs: Sequence[Any], *args: mgpu.FragmentedArray) -> None:
         utils.inline_ptx(f"st.global{suffix} [$0], {_operands(1, count)};", address, *words, predicate=mask)
 
 
-def _addresses(op: Op, refs: Sequence[Any], *where: mgpu.FragmentedArray) -> Iterator[tuple[Any, ir.Value, ir.Value]]:
+def _addresses(op: Op, refs: Sequence[Any], *where: Fragments) -> Iterator[tuple[Any, ir.Value, ir.Value]]:
     """For each of a thread's vectors: its index among the registers, its address and whether it is there."""
     *per_block, offsets, masks = where
     leaf, block, row, gap = (_element(x.registers.item()) for x in per_block)
@@ -72,7 +97,7 @@ def _addresses(op: Op, refs: Sequence[Any], *where: mgpu.FragmentedArray) -> Ite
 
 
 def _stored_type(dtype: np.dtype, length: int) -> ir.VectorType:
-    return ir.VectorType.get((length,), utils.dtype_to_ir_type(np.uint8 if dtype == bool else dtype))
+    return ir.VectorType.get((length,), utils.dtype_to_ir_type(np.uint8 if dtype == np.bool_ else dtype))
 
 
 def _words(stored: ir.VectorType) -> tuple[str, ir.Type, int]:
@@ -96,5 +121,5 @@ def _vector(like: ir.VectorType, element: ir.Type) -> ir.VectorType:
     return ir.VectorType.get(like.shape, element)
 
 
-def _element(register: ir.Value, position: int = 0) -> ir.Value:
+def _element(register: Any, position: int = 0) -> ir.Value:
     return vector.extract(register, dynamic_position=[], static_position=[position])

@@ -21,7 +21,7 @@ _PER_THREAD = 16  # Enough to keep many loads in flight and to spread the cost o
 
 
 def choose_tile(program: Program, layouts: Sequence[Layout], *, narrow: bool) -> Tile:
-    """The tile with the widest loads that every block's alignment allows. A narrow one has one vector to a thread."""
+    """The tile with the widest loads that every block's alignment allows. A narrow one is a power of two wide."""
     if program.block > MAX_BLOCK:
         raise UnsupportedError(
             f"The GPU kernels take blocks of up to {MAX_BLOCK} elements, not {program.block}. "
@@ -148,9 +148,9 @@ class _Place:
             self._write_nibbles(port, buffers, values)
         else:
             bits, sharing = 8 // port.per_byte, len(self.pieces) // port.per_byte
-            codes = [builder.where(piece.exists, x.astype(np.uint32), 0) for piece, x in zip(self.pieces, values)]
+            codes = [builder.where(piece.exists, _code(x), 0) for piece, x in zip(self.pieces, values)]
             for i in range(sharing):
-                word = functools.reduce(Value.__or__, (code << k * bits for k, code in enumerate(codes[i::sharing])))
+                word = functools.reduce(Value.__add__, (code << k * bits for k, code in enumerate(codes[i::sharing])))
                 self._access(port, buffers, self.pieces[i], word.astype(port.dtype))
 
     def _straddles(self, port: Port) -> bool:
@@ -201,6 +201,12 @@ class _Place:
             if number != before:
                 chosen = self._builder.where(reached, number, chosen)
         return chosen
+
+
+def _code(x: Value) -> Value:
+    """A code as uint32. It fits its field, so the trip through uint8 that the program gives it can be left out."""
+    source = Value(x.builder, x.op.args[0]) if x.op.name == "convert" else x
+    return (source if source.op.dtype.kind in "iu" else x).astype(np.uint32)
 
 
 def _parts(program: Program) -> int:

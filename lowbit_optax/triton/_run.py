@@ -75,8 +75,9 @@ def _interpret(kernel: tiles.Kernel, operands: list[np.ndarray]) -> list[np.ndar
         np.empty(buffer.type.shape, buffer.port.dtype) for buffer in kernel.buffers[kernel.operands :]
     ]
     results = [buffers[i] for i in kernel.results]
+    function = InterpretedFunction(_function(source(kernel, interpreted=True)))
     with np.errstate(all="ignore"):
-        InterpretedFunction(_function(source(kernel)))[(kernel.tiles,)](*map(pointer, operands + results))
+        function[(kernel.tiles,)](*map(pointer, operands + results))
     return results
 
 

@@ -41,15 +41,15 @@ _TO_BFLOAT16 = (
 )
 
 
-def source(kernel: Kernel) -> str:
+def source(kernel: Kernel, interpreted: bool = False) -> str:
     """The text of a function called NAME, which expects `triton.language` as `tl`."""
     parameters = [f"buffer{i}" for i in range(kernel.operands)]
     parameters += [f"buffer{i}" if i >= kernel.operands else f"alias{i}" for i in kernel.results]
-    lines = [f"v{i} = {_expression(kernel, op)}" for i, op in enumerate(kernel.ops)]
+    lines = [f"v{i} = {_expression(kernel, op, interpreted)}" for i, op in enumerate(kernel.ops)]
     return f"def {NAME}({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
 
 
-def _expression(kernel: Kernel, op: Op) -> str:
+def _expression(kernel: Kernel, op: Op, interpreted: bool) -> str:
     tile, args = kernel.tile, [f"v{i}" for i in op.args]
     shape = [tile.blocks, tile.width] if op.kind == Kind.ELEMENT else [tile.blocks]
     dtype = "tl.int1" if op.dtype == bool else f"tl.{op.dtype.name}"
@@ -65,7 +65,7 @@ def _expression(kernel: Kernel, op: Op) -> str:
         return f"tl.broadcast_to({args[0]}[:, None], {shape})"
     if op.name in ("load", "store"):
         return _access(kernel, op, *args)
-    if op.name == "convert" and op.dtype.name == "bfloat16":
+    if interpreted and op.name == "convert" and op.dtype.name == "bfloat16":
         return _TO_BFLOAT16.format(*args)
     special = _FOR_FLOATS if op.dtype == np.float32 else _FOR_INTEGERS
     return (special.get(op.name) or _TEMPLATES[op.name]).format(*args, type=dtype)
@@ -81,7 +81,7 @@ def _access(
     start = f"{pointer} + ({block}.to(tl.int64) * {op.value.stride} - {row}.to(tl.int64) * {gap}.to(tl.int64))"
     address = f"({start}){'[:, None]' * (op.kind == Kind.ELEMENT)} + {offset}.to(tl.int64)"
     if op.kind == Kind.ELEMENT:
-        # Told the same vector for every type, Triton gives all values one layout and moves none between threads.
+        # Told the same vector for every type, Triton gives all elements one layout and moves none between threads.
         vector = kernel.tile.vector
         address = f"tl.max_contiguous(tl.multiple_of({address}, [1, {vector * op.dtype.itemsize}]), [1, {vector}])"
         mask = f"tl.max_constancy({mask}, [1, {vector}])"
