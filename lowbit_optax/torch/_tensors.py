@@ -1,0 +1,94 @@
+"""Types and arrays across the border between torch and JAX, and the pieces of a DTensor."""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+# torch has few operations and no collectives for these, so their bits are kept in signed tensors.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}
+
+
+class Spec(NamedTuple):
+    """The shape of an array, and its type in torch and in JAX."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    in_jax: np.dtype
+
+    @classmethod
+    def of(cls, array: Any) -> "Spec":
+        """`array` is a tensor, or anything of JAX's that has a shape and a dtype."""
+        if isinstance(array, torch.Tensor):
+            return cls(tuple(array.shape), array.dtype, jax_dtype(array.dtype))
+        dtype = _torch_dtype(array.dtype)
+        return cls(tuple(array.shape), _SIGNED.get(dtype, dtype), array.dtype)
+
+    @property
+    def struct(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.in_jax)
+
+    def check(self, tensor: Any, what: str) -> None:
+        if not isinstance(tensor, torch.Tensor):
+            raise ValueError(f"{what} is a {type(tensor).__name__}, not a tensor.")
+        if tensor.shape != self.shape or tensor.dtype != self.dtype:
+            raise ValueError(f"{what} is {tensor.dtype} {tuple(tensor.shape)}, but must be {self.dtype} {self.shape}.")
+
+
+def jax_dtype(dtype: torch.dtype) -> np.dtype:
+    return jnp.dtype(str(dtype).removeprefix("torch."))
+
+
+@functools.cache
+def _torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def to_jax(tensor: torch.Tensor, dtype: np.dtype | None = None) -> jax.Array:
+    """A JAX array on the tensor's memory, where its layout allows that, with its bits read as `dtype`."""
+    tensor = tensor.detach().contiguous()
+    return jax.dlpack.from_dlpack(tensor if dtype is None else tensor.view(_torch_dtype(dtype)))
+
+
+def to_torch(array: jax.Array) -> torch.Tensor:
+    """A tensor on the array's memory, which stays JAX's and must not be written."""
+    tensor = torch.from_dlpack(array)
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
+
+
+def on_host() -> contextlib.AbstractContextManager[Any]:
+    """Keeps JAX's work off the GPU, whose memory is torch's."""
+    return jax.default_device(_host())
+
+
+@functools.cache
+def _host() -> jax.Device:
+    return jax.local_devices(backend="cpu")[0]
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """All of a tensor. For a DTensor this is a collective."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def split_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A whole tensor, which every process holds, split as `like` is. It may share the tensor's memory."""
+    if not isinstance(like, DTensor) or tensor.ndim != like.ndim:
+        return tensor
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def split_axes(tensor: torch.Tensor) -> dict[int, int]:
+    """Into how many shards each split axis of a DTensor is cut."""
+    ways: dict[int, int] = {}
+    if isinstance(tensor, DTensor):
+        for size, placement in zip(tensor.device_mesh.shape, tensor.placements):
+            if (axis := getattr(placement, "dim", None)) is not None:
+                ways[axis] = ways.get(axis, 1) * size
+    return ways
