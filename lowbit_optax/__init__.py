@@ -1,5 +1,9 @@
 """Optimizer state in 8, 4 or fewer bits, as ordinary Optax gradient transformations."""
 
+import importlib
+from types import ModuleType
+
+from ._advise import Advice, advise
 from ._summary import Summary, summary
 from .transforms import (
     QuantizedState,
@@ -32,6 +36,7 @@ from .transforms import (
 )
 
 __all__ = [
+    "Advice",
     "QuantizedState",
     "RoundWeightsState",
     "Summary",
@@ -39,6 +44,7 @@ __all__ = [
     "adam",
     "adamw",
     "ademamix",
+    "advise",
     "amsgrad",
     "anyprecision_adamw",
     "by_path",
@@ -62,3 +68,10 @@ __all__ = [
     "summary",
     "trace",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These import Flax or torch, so they load on first use.
+    if name in ("flax", "nnx", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,7 +10,7 @@ from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from . import _trial, cpu, pallas, triton, xla
+from . import _chunks, _trial, cpu, pallas, triton, xla
 from .blocks import Layout, Leaf, Program, UnsupportedError
 
 IMPLEMENTATIONS = ("xla", "cpu", "pallas", "triton")
@@ -38,7 +38,8 @@ def regroup(items: Sequence[Any], groups: int) -> list[list[Any]]:
 def _choose(platform: str | None, implementation: str | None) -> Callable[..., list[list[jax.Array]]]:
     offered: dict[str | None, dict[str | None, Callable[..., list[list[jax.Array]]]]] = {
         "cpu": {None: cpu.run, "cpu": cpu.run, "pallas": pallas.interpret, "triton": triton.interpret},
-        "cuda": {None: _trial.run, "pallas": pallas.run, "triton": triton.run},
+        "cuda": {None: _trial.run, "xla": _chunks.run, "pallas": pallas.run, "triton": triton.run},
+        "rocm": {None: _chunks.run, "xla": _chunks.run},
         "tpu": {"pallas": pallas.run_tpu},
     }
     if back_end := {None: xla.run, "xla": xla.run, **offered.get(platform, {})}.get(implementation):
@@ -56,7 +57,7 @@ def _lower(
         if implementation is not None:
             raise
         warnings.warn(f"{error} lowbit_optax is using plain XLA, which is slower.", stacklevel=1)
-        outputs = xla.run(program, leaves)
+        outputs = _choose(platform, "xla")(program, leaves)
     return [x for leaf in outputs for x in leaf]
 
 
@@ -84,5 +85,5 @@ def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
 
 
 mlir.register_lowering(_run_p, _lower_for_cuda, platform="cuda")
-for _platform in ("cpu", "tpu", None):
+for _platform in ("cpu", "rocm", "tpu", None):
     mlir.register_lowering(_run_p, mlir.lower_fun(functools.partial(_lower, _platform)), platform=_platform)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -76,11 +77,14 @@ class Summary:
         share = f"{self.bytes / self.float32_bytes:.1%} of 32-bit" if self.float32_bytes else ""
         per_weight = f", {self.bits_per_weight:.2f} bits per weight" if self.weights else ""
         lines.append(("total", "", f"{self.bytes:,}", f"{self.float32_bytes:,}", share + per_weight))
-        widths = [max(map(len, column)) for column in zip(*lines)]
-        return "\n".join(
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<>><", widths)).rstrip()
-            for line in lines
-        )
+        return table(lines, "<<>><")
+
+
+def table(lines: Sequence[Sequence[str]], sides: str) -> str:
+    """Aligns cells in columns. A path with control characters in it is quoted, so that it stays text."""
+    cells = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(f"{x:{side}{n}}" for x, side, n in zip(line, sides, widths)).rstrip() for line in cells)
 
 
 def _line(path: str, rows: list[Row]) -> tuple[str, str, str, str, str]:
@@ -88,7 +92,7 @@ def _line(path: str, rows: list[Row]) -> tuple[str, str, str, str, str]:
     why = reasons.pop() if len(reasons) == 1 else "; ".join(f"{row.moment}: {row.reason}" for row in rows if row.reason)
     formats = ", ".join(f"{row.moment} {row.format}".strip() for row in rows)
     sizes = (f"{sum(row.bytes for row in rows):,}", f"{sum(row.float32_bytes for row in rows):,}")
-    return path if path.isprintable() else repr(path), formats, *sizes, why
+    return path, formats, *sizes, why
 
 
 def summary(state: Any) -> Summary:

@@ -4,7 +4,9 @@ import pytest
 from tests.gpu import needs
 
 
-@pytest.fixture(params=["xla", "cpu", pytest.param("pallas", marks=needs.pallas), pytest.param("triton", marks=needs.triton)])
+@pytest.fixture(
+    params=["xla", "cpu", pytest.param("pallas", marks=needs.pallas), pytest.param("triton", marks=needs.triton)]
+)
 def implementation(request):
     """Each back end that can run here. Without a GPU, the GPU kernels run in their interpreters."""
     if request.param == "cpu" and jax.default_backend() != "cpu":

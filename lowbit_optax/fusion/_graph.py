@@ -67,6 +67,8 @@ class Graph:
         """The constant that every element of `value` equals, or None if the trace does not show one."""
         while (node := self.producer(value)) and node.name in ("broadcast_in_dim", "convert_element_type", "pvary"):
             value = node.inputs[0]
+        if node and node.name == "mul" and None not in (factors := [self.fill(x) for x in node.inputs]):
+            return factors[0] * factors[1]
         return self.literals.get(value)
 
     def __hash__(self) -> int:

@@ -18,7 +18,7 @@ F32, I32, U32, BOOL = map(np.dtype, (np.float32, np.int32, np.uint32, bool))
 _HALVES = {np.dtype(jnp.bfloat16), np.dtype(np.float16)}
 _ARITHMETIC = {F32, I32, U32, BOOL, *_HALVES}
 _STORAGE = {*_ARITHMETIC, *map(np.dtype, (np.int8, np.uint8, np.int16, np.uint16))}
-_IDENTITIES = {"broadcast_in_dim", "copy", "copy_p", "pvary", "stop_gradient"}
+_IDENTITIES = {"broadcast_in_dim", "copy", "copy_p", "pvary", "reshard", "stop_gradient"}
 _REWRITTEN = {"square", "integer_pow", "sign", "clamp", "is_finite"}
 
 

@@ -16,7 +16,7 @@ from ..formats.whole import WHOLE
 from ._options import Options, Request
 from ._placement import whole_shape
 from ._roles import Role, Update, find_roles
-from ._rounding import HALVES
+from ._rounding import HALVES, is_half
 from ._state import Moment, Storage
 
 
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 
 def widen(tree: Any) -> Any:
     """16-bit floats as float32. The wrapped optimizer sees only these, so its state and its math are float32."""
-    return jax.tree.map(lambda x: x.astype(np.float32) if getattr(x, "dtype", None) in HALVES else x, tree)
+    return jax.tree.map(lambda x: x.astype(np.float32) if is_half(x) else x, tree)
 
 
 def like_gradients(params: Any) -> Any:
@@ -131,8 +131,8 @@ def _trace_update(inner: optax.GradientTransformation, grads: Any, state: Any, p
         try:
             return fusion.trace(update)(grads, state, params, extra)[0]
         except Exception as error:  # If the fault is the optimizer's own, its first real update will raise it.
-            missing = set(re.findall(r"'(\w+)'", str(error))) if re.search("missing .* argument", str(error)) else set()
-            if not (missing := (missing or {"value"}) - extra.keys()):
+            names = r"'(\w+)'" if re.search("missing .* argument", str(error)) else r"\w+_fn\b"
+            if not (missing := set(re.findall(names, str(error)) or ["value"]) - extra.keys()):
                 return None
             extra |= {name: _stand_in(name, grads) for name in missing}
 

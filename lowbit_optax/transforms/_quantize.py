@@ -14,7 +14,7 @@ from ._initial import initial_state
 from ._moments import Parameter
 from ._options import Options
 from ._plan import make_plan, widen
-from ._rounding import HALVES, Rounding
+from ._rounding import Rounding, is_half
 from ._state import QuantizedState, is_quantized, read_moments, write_moments
 
 
@@ -110,9 +110,9 @@ def wrap(
 
 def _is_plain_optax(options: Options, rounding: Rounding, state: QuantizedState, weights: Any) -> bool:
     """Whether there is nothing to decode, move or round, so that the result can be Optax's to the last bit."""
-    if options.bits != 32 or options.offload or options.implementation or state.residuals:
+    if options.bits != 32 or options.offload or options.implementation or jax.tree.leaves(state.residuals):
         return False
-    if rounding.mode != "nearest" and any(getattr(x, "dtype", None) in HALVES for x in jax.tree.leaves(weights)):
+    if rounding.mode != "nearest" and any(map(is_half, jax.tree.leaves(weights))):
         return False
     return all(f" format={EXACT.name} " in key for groups in state.scales.values() for key in groups)
 

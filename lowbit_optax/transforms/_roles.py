@@ -160,14 +160,18 @@ def _non_negative(graph: Graph, assumed: Collection[int]) -> set[int]:
     """The values that cannot be negative if those assumed are not. Hyperparameters are taken to be in [0, 1]."""
     known = {value for value, x in graph.literals.items() if np.real(x) >= 0}
     known |= {value for value in (*graph.inputs, *graph.captured) if graph.is_scalar(value)} | set(assumed)
+    sign_of: dict[int, int] = {}  # A value with the same sign, so that `(c * g) * g` is seen to be a square.
     for node in graph.nodes:
         name, signs = node.name, [value in known for value in node.inputs]
-        is_square = (name == "mul" and len(set(node.inputs)) == 1) or (
-            name == "integer_pow" and node.params["y"] % 2 == 0
-        )
+        factors = [sign_of.get(value, value) for value in node.inputs if value not in known]
+        if len(factors) == 1 and (name in ("mul", "div") or name in _COPIES):
+            sign_of[node.outputs[0]] = factors[0]
+        is_square = name == "mul" and len(factors) == 2 and factors[0] == factors[1]
+        is_square |= name == "integer_pow" and node.params["y"] % 2 == 0
         is_scalar = all(map(graph.is_scalar, node.inputs))
         if (
             is_square
+            or _is_blend(graph, node, sign_of, known)
             or name in ("abs", "square", "sqrt", "rsqrt", "exp")
             or (name == "max" and any(signs))
             or (name == "select_n" and all(signs[1:]))
@@ -176,3 +180,14 @@ def _non_negative(graph: Graph, assumed: Collection[int]) -> set[int]:
         ):
             known.update(node.outputs)
     return known
+
+
+def _is_blend(graph: Graph, node: Node, sign_of: Mapping[int, int], known: Collection[int]) -> bool:
+    """Whether `node` is `x + c * (y - x)` for non-negative `x` and `y`, the other way to write an average."""
+    if node.name != "add":
+        return False
+    for x, change in (node.inputs, node.inputs[::-1]):
+        difference = graph.producer(sign_of.get(change, x))
+        if difference and difference.name == "sub" and difference.inputs[1] == x:
+            return all(value in known for value in difference.inputs)
+    return False

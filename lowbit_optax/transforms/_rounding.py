@@ -20,6 +20,10 @@ _NEAREST = np.uint32(2**31)
 _RESIDUAL_LEVELS = 127  # on each side, out to half a unit in the last place
 
 
+def is_half(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and leaf.dtype in HALVES
+
+
 class RoundWeightsState(NamedTuple):
     """The state of `round_weights`: a count of updates, and `residuals[mode][parameter path]`."""
 
@@ -82,7 +86,8 @@ class Rounding:
                 residuals[path] = _trees.rebox(
                     box, jax.device_put(zeros, jax.memory.Space.Host) if self.offload else zeros
                 )
-        return {self._key: residuals} if residuals else {}
+        # Even with no residuals there is a key, or msgpack would drop those of a checkpoint without a word.
+        return {self._key: residuals} if any(map(is_half, jax.tree.leaves(params))) or residuals else {}
 
     def apply(self, updates: Any, grads: Any, residuals: Any, params: Any, step: jax.Array) -> tuple[Any, Any]:
         """The updates, rounded and in the types of the 16-bit `grads`, and the new residuals. Runs under `fuse`."""
@@ -100,9 +105,9 @@ class Rounding:
             if residual is not None:
                 carried[path] = _trees.with_leaves(carried[path], [at_rest(residual, self.offload)])
         for path in new.keys() & gradients.keys():
-            if getattr(gradients[path], "dtype", None) in HALVES:  # Optax's wrappers expect updates like the gradients.
+            if is_half(gradients[path]):  # Optax's wrappers expect updates like the gradients.
                 new[path] = new[path].astype(gradients[path].dtype)
-        return _trees.with_leaves(updates, new.values()), {self._key: carried} if carried else {}
+        return _trees.with_leaves(updates, new.values()), {self._key: carried} if carried else residuals
 
     @property
     def _residual_type(self) -> Any:
@@ -110,7 +115,7 @@ class Rounding:
 
     @property
     def _key(self) -> str:
-        return f"v1 mode={self.mode} dtype={self._residual_type}"
+        return f"v1 mode={self.mode} dtype={self._residual_type}" if self._residual_type else "v1 no residuals"
 
     def _applies(self, weight: Any) -> bool:
         return hasattr(weight, "dtype") and weight.dtype in self.dtypes

@@ -15,9 +15,18 @@ import lowbit_optax as lowbit
 from tests import oracle
 
 ARGUMENTS = {
-    "adam": {}, "adamw": {"weight_decay": 0.1}, "ademamix": {"weight_decay": 0.1}, "amsgrad": {}, "lion": {"weight_decay": 0.1},
-    "sgd": {"momentum": 0.9}, "rmsprop": {"momentum": 0.9}, "adagrad": {}, "lamb": {}, "lars": {}, "muon": {},
-}  # fmt: skip
+    "adam": {},
+    "adamw": {"weight_decay": 0.1},
+    "ademamix": {"weight_decay": 0.1},
+    "amsgrad": {},
+    "lion": {"weight_decay": 0.1},
+    "sgd": {"momentum": 0.9},
+    "rmsprop": {"momentum": 0.9},
+    "adagrad": {},
+    "lamb": {},
+    "lars": {},
+    "muon": {},
+}
 BLOCKS = {"scale_by_adam": {}, "scale_by_ademamix": {}, "scale_by_amsgrad": {}, "scale_by_lion": {}, "scale_by_rms": {}}
 BLOCKS["trace"] = {"decay": 0.9}
 # The error of the total move over 8 steps. Lion's is mostly signs that flip near zero.
