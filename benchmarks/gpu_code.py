@@ -66,7 +66,9 @@ def main() -> None:
     architectures = parser.parse_args().architectures
     if lack := gpu_offline.missing():
         sys.exit(f"Cannot compile for a GPU here: {lack}.")
-    print("| Card | Weights | Bits | Instructions per element | Registers | Spilled bytes | Temporary bytes | Launches |")
+    print(
+        "| Card | Weights | Bits | Instructions per element | Registers | Spilled bytes | Temporary bytes | Launches |"
+    )
     print("|---" * 8 + "|")
     most = 0.0
     for architecture in architectures:

@@ -37,7 +37,7 @@ def emulate(ptx, buffers, tiles, origins=None):
 
 
 def _dtype(name):
-    special = {"pred": bool, "bf16": jnp.bfloat16, "bf16x2": np.uint32, "f16x2": np.uint32}
+    special = {"pred": bool, "bf16": jnp.bfloat16}
     return np.dtype(special.get(name) or {"b": "uint", "u": "uint", "s": "int", "f": "float"}[name[0]] + name[1:])
 
 
@@ -76,7 +76,9 @@ class _Machine:
 
     def write(self, register, values):
         bits = values if values.dtype.kind in "iub" else values.view(f"u{values.itemsize}")
-        self.registers[register] = np.where(self.active, bits.astype(np.uint64), self.registers.get(register, self.unset))
+        self.registers[register] = np.where(
+            self.active, bits.astype(np.uint64), self.registers.get(register, self.unset)
+        )
 
     def execute(self, statement):
         negated, guard, opcode, rest = re.fullmatch(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)", statement, re.DOTALL).groups()
@@ -174,11 +176,12 @@ class _Machine:
         return _OPERATORS[name](*args)
 
     def compute_pair(self, name, modes, operands):
-        """Arithmetic on two 16-bit floats in one register."""
+        """Arithmetic on two floats in one register."""
         half = _dtype(modes[-1].removesuffix("x2"))
-        args = [self.read(operand, "b32").view(half).astype(np.float32) for operand in operands]
+        bits = 16 * half.itemsize
+        args = [self.read(operand, f"b{bits}").view(half).astype(np.float64) for operand in operands]
         result = args[0] * args[1] + args[2] if name == "fma" else {**_OPERATORS, "mul": np.multiply}[name](*args)
-        return result.astype(half).view(np.uint32)
+        return result.astype(half).view(f"uint{bits}")
 
     def transfer(self, is_store, modes, address, registers):
         base, _, offset = address.strip("[] ").partition("+")

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from lowbit_optax import pallas, triton, xla
+from lowbit_optax import _chunks, pallas, triton, xla
 from lowbit_optax.blocks import Kind, Layout, Leaf
 from tests.gpu import compiled, emulator, needs, programs
 from tests.gpu.programs import CASES
@@ -19,13 +19,17 @@ def expected(case):
 
 
 def assert_same(actual, reference):
-    jax.tree.map(lambda x, y: np.testing.assert_array_equal(x.astype(float), y.astype(float), strict=True), actual, reference)
+    jax.tree.map(
+        lambda x, y: np.testing.assert_array_equal(x.astype(float), y.astype(float), strict=True), actual, reference
+    )
     assert jax.tree.map(lambda x: x.dtype, actual) == jax.tree.map(lambda x: x.dtype, reference)
 
 
 @needs.gpu
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("back_end", [pytest.param(pallas, marks=needs.pallas), pytest.param(triton, marks=needs.triton)])
+@pytest.mark.parametrize(
+    "back_end", [pytest.param(pallas, marks=needs.pallas), pytest.param(triton, marks=needs.triton)]
+)
 def test_on_the_gpu(back_end, case):
     # The reference runs on the CPU, whose square roots are exact.
     with jax.default_device("cpu"):
@@ -110,7 +114,7 @@ def test_past_32_bit_offsets(is_triton):
 @pytest.mark.parametrize(
     ("case", "pattern", "replacement", "message"),
     [
-        ("whole tiles", r"(shfl\.sync\.bfly\.b32[^;]*), 4,", r"\1, 8,", "not equal"),
+        ("whole tiles", r"(shfl\.sync\.bfly\.b32[^;]*), 4,", r"\1, 8,", "different values"),
         ("whole tiles", r"bar\.sync[^;]*;", "", "threads race"),
         ("whole tiles", r"%ctaid\.x", "0", "tiles race"),
         ("whole tiles", r"(ld\.global\.v4[^;]*)\]", r"\1+4]", "misaligned"),
@@ -121,3 +125,11 @@ def test_the_emulator_finds_planted_faults(case, pattern, replacement, message):
     run = compiled.emulated(lambda kernel: re.sub(pattern, replacement, compiled.mosaic_ptx(kernel)))
     with pytest.raises(AssertionError, match=message):
         assert_same(run(*CASES[case]), expected(case))
+
+
+@pytest.mark.parametrize("case", ["a short last tile", "odd rows"])
+def test_xla_in_chunks(case, monkeypatch):
+    monkeypatch.setattr(_chunks, "_LEAST_SIZE", 700)
+    function, operands = programs.jit(_chunks.run, *CASES[case])
+    assert "stablehlo.while" in function.lower(operands).as_text()
+    assert_same(jax.device_get(function(operands)), expected(case))

@@ -1,6 +1,10 @@
 """AdamW's kernel, compiled for each card with none present."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import lowbit_optax as lowbit
@@ -8,9 +12,18 @@ from benchmarks import gpu_code, gpu_offline
 from lowbit_optax import pallas
 from tests import oracle
 from tests.gpu import compiled, needs, programs
-from tests.test_backends import assert_agrees
 
 pytestmark = needs.compiler
+
+TIPPED = 0.05  # A last bit may tip a code, or a scale and with it one of the 32 blocks.
+
+
+@functools.cache
+def reference(dtype, bits):
+    """Weights, a state with a history, and the CPU kernel's next step."""
+    tx, params = lowbit.adamw(1e-3, bits=bits), oracle.normal({"w": (16, 256)}, dtype=jnp.dtype(dtype))
+    _, history = oracle.train(tx, params, 3)
+    return params, history, oracle.train(tx, params, 1, state=history, first=3)
 
 
 @pytest.mark.parametrize("architecture", gpu_code.ARCHITECTURES)
@@ -26,8 +39,13 @@ def test_adamw(architecture, monkeypatch):
 
         # A kernel for whole tiles does not know how many there are, so the same PTX serves a smaller array.
         monkeypatch.setattr(pallas, "interpret", compiled.emulated(lambda _, ptx=figures.ptx: ptx))
-        params = oracle.normal({"w": (16, 256)}, dtype=jnp.dtype(dtype))
-        assert_agrees(lambda bits=bits, **options: lowbit.adamw(1e-3, bits=bits, **options), "pallas", params)
+        params, history, expected = reference(dtype, bits)
+        tx = lowbit.adamw(1e-3, bits=bits, implementation="pallas")
+        actual = oracle.train(tx, params, 1, state=history, first=3)
+        assert oracle.error(actual[0], expected[0], params) < 1e-3
+        for x, y in zip(*map(jax.tree.leaves, (actual[1], expected[1])), strict=True):
+            # A scale word may hold a float, whose last bits differ.
+            assert np.mean(np.abs(oracle.flat(x) - oracle.flat(y)) > (8 if x.ndim and x.itemsize == 4 else 0)) < TIPPED
 
 
 @needs.triton

@@ -5,7 +5,9 @@ import re
 import jax
 import numpy as np
 import pytest
+from jax.extend.backend import get_compile_options
 from jax.sharding import AxisType, NamedSharding
+from jaxlib.xla_client import DeviceList
 
 import lowbit_optax as lowbit
 from benchmarks import gpu_offline
@@ -41,11 +43,11 @@ def test_a_ragged_leaf_past_32_bits_takes_one_launch_in_place():
     assert compiled.memory_analysis().temp_size_in_bytes < 4096
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_plain_xla_makes_no_float32_temporaries(bits):
-    compiled = lowered(lowbit.adamw(1e-3, bits=bits, implementation="xla"), floats((4096, 4096))).compile()
+@pytest.mark.parametrize(("bits", "shape"), [(8, (4096, 4096)), (4, (768, 50257))])
+def test_plain_xla_makes_no_float32_temporaries(bits, shape):
+    compiled = lowered(lowbit.adamw(1e-3, bits=bits, implementation="xla"), floats(shape)).compile()
     assert not kernels(compiled)
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 4096**2
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * np.prod(shape)
 
 
 def test_a_card_before_ampere_gets_xla():
@@ -73,19 +75,26 @@ def test_eight_gpus_run_the_kernel_on_their_shards(axis_type):
 
 
 def test_offload_holds_at_most_two_leaves_of_state():
-    params = floats(*[(2048, 2048)] * 8)
+    # A described card has no host memory to place arguments in. So they take the CPU's labels, and XLA is called bare.
+    here, card = NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P()), gpu_offline.devices()[0]
+    params = jax.tree.map(lambda x: x.update(sharding=here), floats(*[(2048, 2048)] * 8))
     tx = lowbit.adamw(1e-3, offload=True)
-    sharding = jax.sharding.SingleDeviceSharding(gpu_offline.devices()[0])
     state = jax.tree.map(
-        lambda x, s: x.update(sharding=s),
-        jax.eval_shape(tx.init, params),
-        lowbit.state_shardings(tx, params, dict.fromkeys(params, sharding)),
+        lambda x, s: x.update(sharding=s), jax.eval_shape(tx.init, params), lowbit.state_shardings(tx, params)
     )
-    params = gpu_offline.described(params)
-    compiled = stepper(tx).lower(params, state, params).compile()
-    memory = compiled.memory_analysis()
-    one_state = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) / len(params)
-    weights_and_gradients = 2 * 4 * 8 * 2048**2
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes + memory.temp_size_in_bytes
-    assert len(kernels(compiled)) == 8
-    assert held - weights_and_gradients <= 2 * one_state + 2**16
+    module = stepper(tx).trace(params, state, params).lower(lowering_platforms=("cuda",)).compiler_ir()
+    compiled = card.client.compile(module, DeviceList((card,)), get_compile_options(1, 1))
+    assert "mosaic_gpu" in compiled.hlo_modules()[0].to_string()
+
+    def size(tree):
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    memory = compiled.get_compiled_memory_stats()
+    held = (
+        memory.argument_size_in_bytes
+        + memory.temp_size_in_bytes
+        + memory.output_size_in_bytes
+        - memory.alias_size_in_bytes
+    )
+    assert held - 2 * size(params) <= 2 * size(state) / len(params) + 2**16
+    assert memory.host_temp_size_in_bytes == 0

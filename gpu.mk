@@ -1,0 +1,62 @@
+# The GPU kernels: their tests without a GPU, and the check on a machine that has one.
+
+.PHONY: test-gpu-kernels test-gpu-grid bench-gpu-code gpu-wheels gpu-check gpu-rehearsal
+
+UV ?= .venv/bin/uv
+JAX_011 = .venv-jax011
+JAX_012 = .venv-jax012
+GPU_TESTS = tests/gpu tests/test_backends.py
+
+# PYENV_VERSION lets pyenv's python3.12 start, and means nothing without pyenv.
+define light_environment
+	PYENV_VERSION=3.12 $(UV) venv --quiet --clear --python 3.12 $(@D)
+	$(UV) pip install --quiet --python $(@D) --requirements pyproject.toml chex pytest pytest-xdist $(1)
+	touch $@
+endef
+
+$(JAX_011)/ready: pyproject.toml gpu.mk | $(UV)
+	$(call light_environment,--extra triton jax==0.11.2 jax-cuda13-plugin==0.11.2)
+
+$(JAX_012)/ready: pyproject.toml gpu.mk | $(UV)
+	$(call light_environment,'jax==0.12.*')
+
+test-gpu-kernels: $(JAX_011)/ready $(JAX_012)/ready
+	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS)
+	JAX_PLATFORMS=cpu $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS)
+
+test-gpu-grid: $(JAX_011)/ready
+	JAX_PLATFORMS=cpu LOWBIT_OPTAX_WHOLE_GRID=1 $(JAX_011)/bin/python -m pytest -q -n auto tests/gpu/test_lowering.py
+
+bench-gpu-code: $(JAX_011)/ready
+	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m benchmarks.gpu_code
+
+GPU_PYTHON ?= python3
+GPU_PLATFORM ?= gpu
+GPU_WHEELS ?= build/gpu-wheels
+GPU_WORKERS ?= 8
+GPU_TEST_SECONDS ?= 200
+GPU_TORCH_TESTS ?= tests/torch/test_usage.py
+GPU_SITE = build/gpu-site
+GPU_RUN = PYTHONPATH=$(GPU_SITE) PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false
+
+# The peers and jax-triton, to carry to a GPU machine that has no network.
+gpu-wheels:
+	python3 -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --dest $(GPU_WHEELS) \
+		--platform manylinux_2_24_x86_64 --platform manylinux_2_28_x86_64 \
+		bitsandbytes==0.51.0 torchao==0.18.0 jax-triton==0.3.1
+
+# The timings run even if a test fails, since time on a GPU is dear.
+gpu-check:
+	$(GPU_RUN) $(GPU_PYTHON) -c "import jax; assert jax.default_backend() == '$(GPU_PLATFORM)', 'JAX sees no GPU'"
+	$(if $(wildcard $(GPU_WHEELS)/*.whl),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-compile \
+		--upgrade --target $(GPU_SITE) $(GPU_WHEELS)/*.whl)
+	$(GPU_RUN) timeout --signal INT --kill-after 10 $(GPU_TEST_SECONDS) $(GPU_PYTHON) -m pytest -q -n $(GPU_WORKERS) \
+		--dist worksteal $(GPU_TESTS) $(GPU_TORCH_TESTS) $(GPU_TEST_ARGS); tests=$$?; \
+	$(GPU_RUN) $(GPU_PYTHON) -m benchmarks.gpu $(GPU_BENCH_ARGS) && exit $$tests
+
+# gpu-check on the CPU and on tiny arrays: once with the kernels' interpreters, and once with torch and the peers.
+REHEARSE = JAX_PLATFORMS=cpu $(MAKE) gpu-check GPU_PLATFORM=cpu GPU_WORKERS=2 GPU_TEST_SECONDS=900
+gpu-rehearsal: $(JAX_011)/ready gpu-wheels
+	$(REHEARSE) GPU_PYTHON=.venv/bin/python GPU_BENCH_ARGS='--tiny --only torch bitsandbytes torchao' \
+		GPU_TESTS=tests/gpu/test_trial.py
+	$(REHEARSE) GPU_PYTHON=$(JAX_011)/bin/python GPU_BENCH_ARGS=--tiny GPU_TORCH_TESTS= GPU_WHEELS=none
