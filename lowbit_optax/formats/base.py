@@ -80,9 +80,9 @@ def clamp(x: Array, low: Any, high: Any) -> Array:
     return jnp.minimum(jnp.maximum(x, low), high)
 
 
-def finite_or_zero(x: Array) -> Array:
-    """Zeroes what is not finite, so that it cannot set the scale of its neighbours."""
-    return select(jnp.abs(x) < np.float32(np.inf), x, 0.0)
+def is_finite(x: Array) -> Array:
+    """`jnp.isfinite`, which not every back end has."""
+    return jnp.abs(x) < np.float32(np.inf)
 
 
 def largest(magnitudes: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from .base import Format, Noise, as_bits, as_float, is_positive, select
+from .base import Format, Noise, as_bits, as_float, is_finite, is_positive, select
 from .dither import dither
 from .pooled import POOLS, Pool
 
@@ -60,7 +60,8 @@ class Codec:
             values[j] = pool.forget(values[i], values[j], old_scales[j])
         for i, j in self._pairs():
             # Over the partner before its rounding: the ratio is the update, and so keeps clear of that error.
-            values[i] = select(is_positive(values[j]), values[i] / _root(values[j]), 0.0)
+            ratio = values[i] / _root(values[j])
+            values[i] = select(is_positive(values[j]) & is_finite(ratio), ratio, 0.0)
         # Blocks take the sequence that runs along the index, so that their dither is unrelated to their elements'.
         noise = Noise(element=dither(index, step, salt), block=dither(step, jnp.uint32(0), salt))
         encoded = [grid.encode(x, old, noise) for grid, x, old in zip(grids, values, old_scales, strict=True)]

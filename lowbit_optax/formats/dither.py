@@ -9,6 +9,7 @@ from .base import SIGN, as_bits, as_float, select
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
 _PLASTIC = np.uint32(0xC13FA9A9)  # 2**32 over the plastic number
+_HALF_TINY, _HALF_MAX, _HALF_OVERFLOW = 2.0**-14, 65504.0, 65520.0
 
 
 def dither(index: Array, step: Array, salt: Array) -> Array:
@@ -45,15 +46,11 @@ def round_to(x: Array, dtype: DTypeLike, noise: Array) -> Array:
       dtype: bfloat16 or float16.
       noise: Uniform uint32 words. 0x80000000 rounds to nearest, ties away from zero.
     """
-    info = jnp.finfo(dtype)
-    dropped = 23 - info.nmant
+    if jnp.dtype(dtype) == jnp.bfloat16:
+        return select(x == x, as_float(round_bits(as_bits(x), 16, noise)), x)
     size = jnp.abs(x)
-    if info.minexp > -126:
-        # Subnormals are as far apart as the lowest normal octave's values, so round them there.
-        lift = select(size < float(info.tiny), float(info.tiny), jnp.zeros_like(size))
-        rounded = as_float(round_bits(as_bits(size + lift), dropped, noise)) - lift
-    else:
-        rounded = as_float(round_bits(as_bits(size), dropped, noise))
-    overflow = (np.float32(info.max).view(np.int32) + np.int32(1 << (dropped - 1))).view(np.float32)
-    rounded = select(size < overflow, jnp.minimum(rounded, float(info.max)), size * np.float32(np.inf))
+    # Subnormals are as far apart as the values of the lowest normal octave, so round them there.
+    lift = select(size < _HALF_TINY, _HALF_TINY, jnp.zeros_like(size))
+    rounded = jnp.minimum(as_float(round_bits(as_bits(size + lift), 13, noise)) - lift, _HALF_MAX)
+    rounded = select(size < _HALF_OVERFLOW, rounded, size * np.float32(np.inf))
     return as_float(as_bits(rounded) | (as_bits(x) & SIGN))

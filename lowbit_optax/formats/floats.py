@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .base import Format, Noise, as_bits, as_float, finite_or_zero, largest, select
+from .base import Format, Noise, as_bits, as_float, is_finite, largest, select
 from .dither import round_bits, round_to
 
 
@@ -49,7 +49,7 @@ class Float8(Format):
         return as_float(as_bits(value * as_float(scale)) | ((codes >> 7) << 31))
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
-        values = finite_or_zero(values)
+        values = select(is_finite(values), values, 0.0)
         size = jnp.abs(values)
         scale = jnp.maximum(largest(size) * (1 / _E4M3_MAX), 2.0**-117)
         size = jnp.minimum(size * (1 / scale), _E4M3_MAX)

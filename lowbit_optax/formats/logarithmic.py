@@ -33,24 +33,30 @@ class Logarithmic(Format):
     def decode(self, codes: Array, scale: Array) -> Array:
         gap = self._unpack(scale)
         bits = as_bits(self.greatest(scale)) + gap - codes * gap
-        return as_float(select(codes > 0, jnp.maximum(bits, OCTAVE), 0))
+        if self.bits >= 8:  # A kept gap may reach below the least float.
+            bits = jnp.maximum(bits, OCTAVE)
+        return as_float(select(codes > 0, bits, 0))
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
         bits, positive = as_bits(values), is_positive(values)
         high = jnp.max(select(positive, bits, 0))
         span = jnp.maximum(high - jnp.min(select(positive, bits, INFINITY)), 0)
         gap = span.astype(jnp.float32) * (1 / (self.levels - 1)) + 1
-        dropped = 23 - self._mantissa
+        dropped, dither = 23 - self._mantissa, centred(noise.element)
         if self.bits >= 8:
             # A new gap rounds every element afresh, which a slow average piles up. So keep one that nearly fits.
             needed, old = ((as_bits(gap) - ONE) >> dropped) + 1, self._packed_gap(old_scale)
             packed = select((old >= needed) & (old <= needed + 2), old, needed)
             gap = self._unpack(packed).astype(jnp.float32)
+            offset = dither + 1.5
         else:
             packed = round_bits(as_bits(gap) - ONE, dropped, noise.block) >> dropped
-        # Codes count from the exact top, which is dithered on its own. Every element stays unbiased, and a block
-        # that grows or decays as a whole keeps its codes.
-        place = (high - bits).astype(jnp.float32) * (1 / gap) + (centred(noise.element) + 1.5)
+            # Across a gap of octaves, too small a value makes a wild step, too large a one only a short step.
+            lean = jnp.minimum(gap * (1 / 16 / OCTAVE), 0.9)
+            offset = dither * (dither * lean + 1) + (1.500001 - lean * 0.25)  # Never under 1, which is zero.
+        # Codes count from the exact top, which is dithered on its own: a block that grows or decays as a whole
+        # then keeps its codes.
+        place = (high - bits).astype(jnp.float32) * (1 / gap) + offset
         codes = select(positive, jnp.minimum(place, float(self.levels)), 0.0).astype(jnp.int32)
         return codes, (round_bits(high, self._mantissa + 4, noise.block) << 1) | packed
 

@@ -1,6 +1,7 @@
 """Formats for a fast signed average that is divided by the root of a non-negative partner.
 
-That ratio has about one size across a block, even beside an outlier, so a grid of fixed shape fits it.
+That ratio has about one size across a block, even beside an outlier, so a grid of fixed shape fits it. The
+codec divides, and hands over finite values only.
 """
 
 import dataclasses
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .base import OCTAVE, SIGN, Format, Noise, as_bits, as_float, clamp, finite_or_zero, largest
-from .dither import centred
+from .base import OCTAVE, SIGN, Format, Noise, as_bits, as_float, clamp, largest
 
 _ZERO = 0xFF  # The scale word's low bits.
+_LEAST_GAP = 27 * OCTAVE  # 2**-100, far enough from underflow that both ends count in the gap.
+_FADE = 16  # From this code on, a decay of 0.96 moves a value by more than half a gap.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,12 +25,11 @@ class Ratio(Format):
         return (codes - (scale & _ZERO)).astype(jnp.float32) * as_float(scale & ~_ZERO)
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
-        values = finite_or_zero(values)
         above, below = (as_float(jnp.maximum(jnp.max(bits), 0)) for bits in (as_bits(values), as_bits(values) ^ SIGN))
-        gap = jnp.maximum((as_bits(above * (1 / 254) + below * (1 / 254)) + _ZERO + 1) & ~_ZERO, OCTAVE)
+        gap = jnp.maximum((as_bits(above * (1 / 254) + below * (1 / 254)) + _ZERO + 1) & ~_ZERO, _LEAST_GAP)
         per_unit = 1 / as_float(gap)
         zero = (below * per_unit).astype(jnp.int32) + 1
-        return _round(values * per_unit, zero.astype(jnp.float32), noise.element), gap | zero
+        return _round(values * per_unit, zero.astype(jnp.float32), noise.element, reach=255), gap | zero
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,19 +51,20 @@ class NarrowRatio(Format):
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
         side = self.levels // 2
-        values = finite_or_zero(values)
         gap = jnp.maximum(largest(jnp.abs(values)) * (2 / (3 * side - self.fine)), 2.0**-125)
         thirds = values * ((1 / 3) / gap)
         place = thirds * 2 + clamp(thirds, -self.fine / 3, self.fine / 3)
         # With gaps this wide, sharing the partner's dither would correlate the two errors and bias their product.
-        return _round(place, float(side), noise.element * np.uint32(9)), as_bits(gap)
+        return _round(place, float(side), noise.element * np.uint32(9), reach=side), as_bits(gap)
 
 
-def _round(place: Array, zero: Array | float, noise: Array) -> Array:
-    """Rounds to a code, with dither that fades out over the 16 codes next to zero.
+def _round(place: Array, zero: Array | float, noise: Array, reach: int) -> Array:
+    """Rounds to a code, with dither that fades out away from zero.
 
     Dither doubles the variance of rounding, and only small codes need it: without, they never decay and they miss
     small gradients. It stays under a whole gap, so zero is kept and no code leaves the range.
     """
-    amplitude = jnp.maximum(0.999 - jnp.abs(place) * (1 / 16), 0.0)
-    return (place + (centred(noise) * amplitude + (zero + 0.5))).astype(jnp.int32)
+    amplitude = 0.999 * 2.0**-32 - jnp.abs(place) * (2.0**-32 / _FADE)
+    if reach >= _FADE:
+        amplitude = jnp.maximum(amplitude, 0.0)
+    return (place + (as_bits(noise).astype(jnp.float32) * amplitude + (zero + 0.5))).astype(jnp.int32)

@@ -16,7 +16,7 @@ class Signed(Format):
     """A sign and a magnitude on a grid that is linear near zero and logarithmic above, always without bias.
 
     Magnitude `c` stands for `unit * (2**(octaves * c / top) - 1)`, with float bits as the exponential. `octaves`
-    follows how far the block's greatest value is above its typical one: 1 is a linear grid, and 20 keeps the
+    follows how far the block's greatest value is above its typical one: 1 is a linear grid, and 24 keeps the
     neighbours of a millionfold outlier. The scale word is the float `unit` with `octaves` in its low five bits.
     """
 
@@ -53,6 +53,7 @@ class Signed(Format):
         """How many octaves the grid spans. It changes only when it is clearly wrong, as that rounds all afresh."""
         count = jnp.sum(present.astype(jnp.int32), dtype=jnp.int32).astype(jnp.float32)
         typical = jnp.sum(bits >> 19, dtype=jnp.int32).astype(jnp.float32) / jnp.maximum(count, 1.0)
-        wanted = ((high >> 19).astype(jnp.float32) - typical) * (1 / 16)
+        # Both are in sixteenths of an octave. Reaching a seventh further down gives typical values a few codes.
+        wanted = ((high >> 19).astype(jnp.float32) - typical) * (1 / 14)
         keep = jnp.abs(wanted - old.astype(jnp.float32)) < 1
         return clamp(select(keep, old, jnp.rint(wanted).astype(jnp.int32)), 1, _OCTAVES)
