@@ -149,7 +149,8 @@ class Base(torch.optim.Optimizer):
             raise ValueError(
                 f"The state dict has {len(saved_groups)} parameter groups, and this optimizer {len(self.param_groups)}."
             )
-        groups, states = [], {}
+        groups: list[Group] = []
+        states: dict[torch.Tensor, State] = {}
         for number, (group, params, theirs) in enumerate(
             zip(self.param_groups, named(self.param_groups), saved_groups)
         ):

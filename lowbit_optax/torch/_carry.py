@@ -88,7 +88,7 @@ def state_to_jax(
 def _states(state_dict: Mapping[str, Any], weights: dict[str, torch.Tensor]) -> Iterable[tuple[str, Any, Group]]:
     groups, states = saved_parts(state_dict)
     keys = [(key, group) for group in groups for key in group["params"]]
-    names = [name for group in groups for name in group.get("param_names", group["params"])]
+    names = [name for group in groups for name in group.get("param_names") or group["params"]]
     if not all(isinstance(name, str) for name in names):
         if len(keys) != len(weights):
             raise ValueError(f"The state dict has {len(keys)} parameters, and named_parameters has {len(weights)}.")

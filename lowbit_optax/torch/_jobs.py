@@ -1,6 +1,7 @@
 """Runs steps on tensors, whatever their layout and place."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,12 +21,12 @@ class Routine:
         self, function: Callable[..., Any], specs: Sequence[Spec], written: int, numbers: int, device: torch.device
     ) -> None:
         self.specs, self.written, self.device = specs, written, device
-        self.run: InPlace | ThroughDLPack = ThroughDLPack(function, specs, written)
+        self.through_dlpack = ThroughDLPack(function, specs, written)
+        self.run: InPlace | ThroughDLPack = self.through_dlpack
         if device.type == "cpu":
-            try:
+            # Otherwise the core chooses the back end, and warns if it has to take a slow one.
+            with contextlib.suppress(UnsupportedError):
                 self.run = InPlace(function, specs, numbers)
-            except UnsupportedError:  # Through DLPack the core chooses a back end, and says so if it is a slow one.
-                pass
 
 
 class Job(NamedTuple):
@@ -55,8 +56,9 @@ def run(jobs: Iterable[Job]) -> None:
 
 
 def _is_ready(tensor: torch.Tensor, device: torch.device) -> bool:
-    # DTensors and other wrappers have no address.
-    return tensor.is_contiguous() and tensor.device == device and tensor.data_ptr() != 0
+    if type(tensor) is DTensor:
+        return False
+    return tensor.is_contiguous() and tensor.device == device and tensor.data_ptr() != 0  # Wrappers have no address.
 
 
 def _run_on_copies(job: Job) -> None:

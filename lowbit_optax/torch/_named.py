@@ -159,6 +159,7 @@ class Named(Base):
     def _recipe(self, group: Group) -> tuple[Recipe, list[float]]:
         """What is fixed about the group's rule, and the numbers that are not."""
         numbers: dict[str, tuple[float, ...]] = {}
+        kind: Any = type(self)
         fixed = []
         for name in self.defaults:
             value = group[name]
@@ -170,7 +171,7 @@ class Named(Base):
             (name, tuple(_like(x) if name in self._decays else _SMALL for x in values))
             for name, values in numbers.items()
         )
-        return _recipe(type(self), tuple(fixed), planned), [x for values in numbers.values() for x in values]
+        return _recipe(kind, tuple(fixed), planned), [x for values in numbers.values() for x in values]
 
     def _hyperparameters(self, saved: Group) -> Group:
         taken = super()._hyperparameters(saved)
@@ -243,14 +244,12 @@ def _like(decay: float) -> float:
 
 
 @functools.cache
-def _recipe(kind: type[Named], fixed: tuple[Any, ...], planned: tuple[tuple[str, tuple[float, ...]], ...]) -> Recipe:
+def _recipe(kind: Any, fixed: tuple[Any, ...], planned: tuple[tuple[str, tuple[float, ...]], ...]) -> Recipe:
     def build(numbers: Sequence[Any] | jax.Array, options: dict[str, Any]) -> optax.GradientTransformation:
         stream = iter(numbers)
         given = {name: tuple(next(stream) for _ in values) for name, values in planned}
         return kind._rule(options, **dict(fixed), **{name: x if name == "betas" else x[0] for name, x in given.items()})
 
     numbers = [x for _, values in planned for x in values]
-    build(
-        numbers, {"bits": 8, "weight_rounding": None}
-    )  # The rule refuses what it cannot do now, not at the first step.
+    build(numbers, {"bits": 8, "weight_rounding": None})  # so that the rule refuses bad arguments now
     return Recipe(build, numbers, {**_NAMES, **kind._names}, kind._elementwise)

@@ -84,8 +84,7 @@ def resolve(groups: Sequence[dict[str, Any]], options: Mapping[str, Any]) -> dic
     shared_exact = _exact(options.get("full_precision"), everything, has_names)
     entries: dict[torch.Tensor, Entry] = {}
     for group, params in zip(groups, by_group):
-        given = {**options, **{name: group[name] for name in OPTIONS if name in group}}
-        chosen = Options(**given | {"full_precision": None})
+        chosen = Options(**{**options, **{name: group[name] for name in OPTIONS if name in group}})
         labels = _labels(group["bits"], params, has_names) if "bits" in group else shared_labels
         exact = _exact(group["full_precision"], params, has_names) if "full_precision" in group else shared_exact
         for name, param in params.items():

@@ -73,7 +73,7 @@ class Store:
             if moment.storage.format != EXACT.name:
                 storage = moment.storage._replace(over=moment.storage.over and self._name(moment.storage.over))
                 keys.update(zip(moment.arrays, moment_keys(self._name(moment.name), storage)))
-        keys |= {group[_PATH]: f"{RESIDUAL} {mode}" for mode, group in positions.residuals.items()}
+        keys |= {group[_PATH]: f"{RESIDUAL} {mode}" for mode, group in positions.residuals.items() if group}
         self.specs = {keys[position]: spec for position, spec in enumerate(self.plan.specs)}
 
     def initial(self, param: torch.Tensor, entry: Entry) -> dict[str, torch.Tensor]:

@@ -5,7 +5,7 @@ Each rule takes the options, then the hyperparameters. Those that are numbers ma
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from .. import transforms
 from ._tensors import jax_dtype
 
 Options = dict[str, Any]
-Transformation = optax.GradientTransformation
+Transformation: TypeAlias = optax.GradientTransformation
 
 # The factor on Muon's learning rate for a matrix of each shape.
 _MUON_SCALES: dict[str | None, Callable[[int, int], float]] = {
@@ -38,7 +38,7 @@ def adam(
     maximize: bool,
     decoupled_weight_decay: bool = True,
 ) -> Transformation:
-    scaling = _amsgrad(*betas, eps) if amsgrad else optax.scale_by_adam(*betas, eps)
+    scaling = (_amsgrad if amsgrad else optax.scale_by_adam)(betas[0], betas[1], eps)
     parts = [scaling, optax.add_decayed_weights(weight_decay)]
     return _complete(options, lr, maximize, *(parts if decoupled_weight_decay else parts[::-1]))
 
@@ -79,7 +79,7 @@ def adagrad(
         _, state = summing.update(gradients, state)  # Optax adds eps under the root, and torch outside it.
         return jax.tree.map(lambda g, total: g / (jnp.sqrt(total) + eps), gradients, state.sum_of_squares), state
 
-    parts = optax.add_decayed_weights(weight_decay), Transformation(summing.init, update)  # type: ignore[arg-type]
+    parts = optax.add_decayed_weights(weight_decay), Transformation(summing.init, update)
     return _complete(options, lambda count: lr / (1 + count * lr_decay), maximize, *parts)
 
 
@@ -103,10 +103,10 @@ def muon(
     newton_schulz = optax.contrib.scale_by_muon(ns_coefficients, ns_steps, beta=0.0, eps=eps, nesterov=False)
 
     def orthogonalised(update: jax.Array, _: Any) -> jax.Array:
-        return newton_schulz.update(update, newton_schulz.init(update))[0] * _MUON_SCALES[adjust_lr_fn](*update.shape)  # type: ignore[operator,return-value]
+        return newton_schulz.update(update, newton_schulz.init(update))[0] * _MUON_SCALES[adjust_lr_fn](*update.shape)
 
     averaging = [optax.scale(1 - momentum), optax.trace(momentum, nesterov)] if _is_on(momentum) else []
-    parts = optax.stateless_with_tree_map(orthogonalised), optax.add_decayed_weights(weight_decay)  # type: ignore[arg-type]
+    parts = optax.stateless_with_tree_map(orthogonalised), optax.add_decayed_weights(weight_decay)
     return _complete(options, lr, False, *averaging, *parts)
 
 
@@ -149,4 +149,4 @@ def _amsgrad(b1: Any, b2: Any, eps: Any) -> Transformation:
         updates, state = optax.scale_by_amsgrad(b1, b2, eps * root, bias_correction_nu=False).update(gradients, state)
         return optax.tree.scale(root, updates), state
 
-    return Transformation(optax.scale_by_amsgrad().init, update)  # type: ignore[arg-type]
+    return Transformation(optax.scale_by_amsgrad().init, update)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..blocks import Layout
+from ..formats import EXACT
 from ..transforms import Options
 from ..transforms._moments import decode
 from ..transforms._rounding import _residual_unit
@@ -58,15 +59,18 @@ def read(state: Mapping[str, Any], weight: torch.Tensor) -> Values:
             values[name] = take(key, Spec(shape, torch.float32, jax_dtype(torch.float32)))
         else:
             moments.append(Moment(name, "weight", Storage.parse(description, name), []))
-    if moments:
+    if names := {moment.name for moment in moments}:
         layout = Layout.of(shape, max(moment.storage.block for moment in moments) or Options.block_size)
         for moment in moments:
             if moment.storage.shape != shape:
                 raise ValueError(f"{moment.name} was made for shape {moment.storage.shape}, not {shape}.")
             specs = zip(moment_keys(moment.name, moment.storage), map(Spec.of, moment.storage.types(layout)))
             moment.arrays.extend(to_jax(take(key, spec), spec.in_jax) for key, spec in specs)
+        if missing := (partners := {moment.storage.over for moment in moments} - {""}) - {*values, *names}:
+            raise ValueError(f"{missing.pop()!r} is missing.")
+        exact = Storage(EXACT.name, "32", shape)
         with on_host():
-            decoded = decode(moments)
+            decoded = decode(moments + [Moment(x, "weight", exact, [to_jax(values[x])]) for x in partners - names])
         values |= {moment.name: to_torch(decoded[moment.place]) for moment in moments}
     if left:
         raise ValueError(f"{next(iter(left))!r} belongs to no moment.")
