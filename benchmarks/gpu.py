@@ -177,9 +177,8 @@ def report(rows: list[dict], count: int) -> None:
         checks = [("of copy bandwidth", ours["moved"] / ours["seconds"] / copy, SHARE_OF_COPY)]
         checks += [(f"times as fast as {n}", speed_ups[n], target) for n, target in targets.items() if n in speed_ups]
         for what, figure, target in checks:
-            print(
-                f"{'met   ' if figure >= target else 'MISSED'} {dtype} weights: {figure:.2f} {what}; the target is {target}"
-            )
+            verdict = "met   " if figure >= target else "MISSED"
+            print(f"{verdict} {dtype} weights: {figure:.2f} {what}; the target is {target}")
 
 
 def main() -> None:

@@ -62,7 +62,7 @@ def devices(architecture: str = "sm_90", count: int = 1) -> list[jax.Device]:
 
 def described(tree, architecture: str = "sm_90"):
     """The shapes of a tree of arrays, placed on one described card."""
-    sharding = jax.sharding.SingleDeviceSharding(devices(architecture)[0])
+    sharding = jax.sharding.make_single_device_sharding(devices(architecture)[0])
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
@@ -75,7 +75,7 @@ def compile_with_ptx(function, *args) -> tuple[jax.stages.Compiled, list[str]]:
 
 
 def launches(compiled: jax.stages.Compiled, large: bool = False) -> list[str]:
-    """The lines of HLO that start work on the device. `large` leaves out those whose results have under 1,000 elements."""
+    """The lines of HLO that start work on the device. `large` keeps those that give 1,000 elements or more."""
     text = compiled.as_text()
     lines = re.finditer(r"= (.*?) (?:custom-call|fusion|copy|call)\(.*", text[text.index("\nENTRY") :])
 

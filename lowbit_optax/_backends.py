@@ -74,16 +74,25 @@ def _types(*operands: Any, program: Program, layouts: Sequence[Layout], implemen
     ]
 
 
+def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    # The interpreters are Python callbacks, and one of those crashes XLA under custom_partitioning.
+    if params["implementation"] in ("pallas", "triton") and getattr(ctx.module_context.axis_context, "manual_axes", ()):
+        raise UnsupportedError(
+            f"On the CPU implementation={params['implementation']!r} is interpreted, which works on one device only."
+        )
+    return mlir.lower_fun(functools.partial(_lower, "cpu"))(ctx, *operands, **params)
+
+
 def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     # Kernels are built for the default device, and Mosaic GPU aborts if that is not the card being compiled for.
-    client = ctx.module_context.backend
-    cards = (
-        [device for device in client.local_devices() or client.devices() if device.platform == "gpu"] if client else []
-    )
-    with jax.default_device(cards[0] if cards and get_default_device() not in cards else get_default_device()):
+    client, device = ctx.module_context.backend, get_default_device()
+    if client and client.platform == "gpu" and device.client is not client:
+        device = (client.local_devices() or client.devices())[0]  # A described machine has no local ones.
+    with jax.default_device(device):
         return mlir.lower_fun(functools.partial(_lower, "cuda"))(ctx, *operands, **params)
 
 
+mlir.register_lowering(_run_p, _lower_for_cpu, platform="cpu")
 mlir.register_lowering(_run_p, _lower_for_cuda, platform="cuda")
-for _platform in ("cpu", "rocm", "tpu", None):
+for _platform in ("rocm", "tpu", None):
     mlir.register_lowering(_run_p, mlir.lower_fun(functools.partial(_lower, _platform)), platform=_platform)

@@ -80,5 +80,5 @@ def agrees(actual: np.ndarray, expected: np.ndarray) -> bool:
     if jnp.issubdtype(dtype, np.floating):
         slack = max(1e-4, float(jnp.finfo(dtype).eps)) * np.abs(expected[np.isfinite(expected)]).max(initial=0)
     else:
-        slack = 64 if dtype.itemsize == 4 else 0 if dtype == bool else 1
+        slack = 64 if dtype.itemsize == 4 else 0 if dtype == np.bool_ else 1
     return bool(np.isclose(actual, expected, rtol=0, atol=slack, equal_nan=True).mean() >= 0.98)

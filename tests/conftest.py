@@ -18,7 +18,7 @@ def implementation(request):
 
 @pytest.fixture
 def no_races(capsys):
-    """Fails the test if Pallas's interpreter finds a race, which it only prints."""
+    """Fails the test if Pallas's interpreter finds a race, which before jax 0.12 it only prints."""
     yield
     jax.effects_barrier()
     assert "RACE DETECTED" not in capsys.readouterr().out

@@ -1,5 +1,8 @@
 """A kernel as a Mosaic GPU kernel."""
 
+# mypy may be reading a jax that is too old for this back end.
+# mypy: disable-error-code="attr-defined, call-arg"
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,7 +55,7 @@ def _body(kernel: Kernel, interpret: bool, *refs: Any) -> None:
         types = [layouts[kernel.ops[i].kind] for i in op.args]
         args = list(map(plgpu.layout_cast, args, types))  # inline_mgpu does not do this for a constant.
         result = None if op.name == "store" else plgpu.ShapeDtypeStruct(shapes[op.kind], op.dtype, layouts[op.kind])
-        decorate = plgpu.inline_mgpu(arg_types=[[plgpu.RefType()] * len(buffers), *types], return_type=result)
+        decorate = plgpu.inline_mgpu(arg_types=[[_ref_type(op)] * len(buffers), *types], return_type=result)
         return decorate(lambda _, *inside: function(op, *inside))([refs[i] for i in buffers], *args)
 
     number = lax.axis_index("tile")
@@ -82,6 +85,11 @@ def _body(kernel: Kernel, interpret: bool, *refs: Any) -> None:
             value = apply(op, args)
         values.append(value)
     spans.write_back()
+
+
+def _ref_type(op: Op) -> Any:
+    """Where jax can be told that an access only reads, it refuses any other on an operand that is no result."""
+    return plgpu.RefType(write=op.name == "store") if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 
 def _layout(tile: Tile) -> Any:

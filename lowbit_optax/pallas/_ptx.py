@@ -4,6 +4,9 @@ Pallas's loads and stores have no mask, take 32-bit indices and name one array. 
 rows, arrays past 2**31 elements and many leaves. The arithmetic here takes half the instructions that Pallas's does.
 """
 
+# mypy may be reading a jax that is too old for this back end.
+# mypy: disable-error-code=attr-defined
+
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -68,7 +71,7 @@ def store(op: Op, refs: Sequence[Any], *args: Fragments) -> None:
     for index, address, mask in _addresses(op, refs, *where):
         value = arith.extui(stored, values.registers[index]) if op.dtype == np.bool_ else values.registers[index]
         if suffix == ".b8":
-            words = [arith.extui(word, utils.bitcast(value, _integer(8)))]
+            words: list[Any] = [arith.extui(word, utils.bitcast(value, _integer(8)))]
         else:
             value = vector.bitcast(ir.VectorType.get((count,), word), value)
             words = [_element(value, i) for i in range(count)]

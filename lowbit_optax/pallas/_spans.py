@@ -54,7 +54,8 @@ class Spans:
     def _with_span(self, access: Access, function: Callable[[Any, jax.Array, int], Any]) -> Any:
         """Calls `function(ref, start, length)`. A slice's length is static, so there is a branch for each."""
         tile, first = self._kernel.tile, 0
-        branches, chosen = [], jnp.int32(0)
+        branches: list[Callable[[], Any]] = []
+        chosen = jnp.int32(0)
         for index in access.buffers:
             buffer, number = self._kernel.buffers[index], self._number - first
             start, length = self._span(buffer, access.stride, number)

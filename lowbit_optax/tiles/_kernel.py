@@ -49,7 +49,7 @@ class Access(NamedTuple):
 
     Its arguments are `leaf, block, row, gap, offset, mask`, and for a store the value. Where `mask` holds it touches
     `buffers[leaf]` at `block * stride - row * gap + offset`, which takes 64 bits. `offset` and `mask` have the
-    operation's kind and the others are BLOCK values. Each `Tile.vector` elements are adjacent, aligned and masked alike.
+    operation's kind and the others are BLOCK values. A vector's elements are adjacent, aligned and masked alike.
     """
 
     buffers: tuple[int, ...]

@@ -25,7 +25,7 @@ class Fault(AssertionError):
 
 
 def emulate(ptx, buffers, tiles, origins=None):
-    """Runs the tiles with these numbers, in place. `buffers[i]` is parameter `i`'s array from element `origins[i]` on."""
+    """Runs these tiles in place. `buffers[i]` is parameter `i`'s array from element `origins[i]` on."""
     machine = _Machine(buffers, tiles, origins or [0] * len(buffers))
     body = re.sub(r"//.*|^\s*\.loc\s.*|^\$L\w+:", "", ptx[ptx.index(".entry") :], flags=re.MULTILINE)
     with np.errstate(all="ignore"):
@@ -43,6 +43,13 @@ def _dtype(name):
 
 def _names(operand):
     return operand.strip("{} ").replace(",", " ").split()
+
+
+def _compare(name, x, y):
+    unordered = np.isnan(x) | np.isnan(y)
+    if name in ("nan", "num"):
+        return unordered == (name == "nan")
+    return np.where(unordered, name.endswith("u"), getattr(operator, name[:2])(x, y))
 
 
 def _flushed(x):
@@ -66,6 +73,8 @@ class _Machine:
         self.instructions = self.barriers = 0
 
     def read(self, operand, type_):
+        if operand.startswith("!"):
+            return ~self.read(operand[1:], type_)
         if operand.startswith("%") or operand in self.registers:
             bits = self.registers.get(operand, self.unset)
         else:
@@ -81,8 +90,8 @@ class _Machine:
         )
 
     def execute(self, statement):
-        negated, guard, opcode, rest = re.fullmatch(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)", statement, re.DOTALL).groups()
-        self.active = self.read(guard, "pred") ^ bool(negated) if guard else np.ones(len(self.threads), bool)
+        guard, opcode, rest = re.fullmatch(r"(?:@(\S+)\s+)?(\S+)\s*(.*)", statement, re.DOTALL).groups()
+        self.active = self.read(guard, "pred") if guard else np.ones(len(self.threads), bool)
         self.instructions += 1
         name, *modes = opcode.split(".")
         operands = [operand.strip() for operand in re.findall(r"\{.*?\}|[^,\s][^,]*", rest)]
@@ -153,10 +162,8 @@ class _Machine:
             case "copysign":
                 return np.copysign(args[1], x)
             case "setp":
-                unordered = np.isnan(x) | np.isnan(args[1])
-                if modes[0] in ("nan", "num"):
-                    return unordered == (modes[0] == "nan")
-                return np.where(unordered, modes[0].endswith("u"), getattr(operator, modes[0][:2])(*args))
+                holds = _compare(modes[0], x, args[1])
+                return _OPERATORS[modes[1]](holds, self.read(operands[2], "pred")) if operands[2:] else holds
             case "selp":
                 return np.where(self.read(operands[2], "pred"), x, args[1])
             case "cvt":

@@ -52,7 +52,10 @@ def test_the_interpreter_sees_tiles_that_overlap(monkeypatch, capsys):
     span = Spans._span
     monkeypatch.setattr(Spans, "_span", lambda self, buffer, stride, number: span(self, buffer, stride, number * 0))
     program = programs.addressing(16, ())
-    programs.call(pallas.interpret, program, programs.leaves(program, (64, 16)))
+    try:
+        programs.call(pallas.interpret, program, programs.leaves(program, (64, 16)))
+    except jax.errors.JaxRuntimeError as error:  # jax 0.12 raises what 0.11 prints.
+        print(error)
     assert "RACE DETECTED" in capsys.readouterr().out
 
 

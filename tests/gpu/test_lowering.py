@@ -13,8 +13,7 @@ from benchmarks.gpu_code import stepper
 from lowbit_optax.blocks import UnsupportedError
 from tests.gpu import needs
 
-OPTIMIZERS = {name: {} for name in "adam adamw ademamix amsgrad lion rmsprop adagrad lamb lars muon".split()}
-OPTIMIZERS["sgd"] = {"momentum": 0.9}
+OPTIMIZERS = ["adam", "adamw", "ademamix", "amsgrad", "lion", "rmsprop", "adagrad", "lamb", "lars", "muon", "sgd"]
 WITH_NORMS = ("lamb", "lars", "muon")
 FORMATS = [8, 4, 2, 16, "fp8", "bfloat16"]
 WEIGHTS = [("float32", "stochastic"), ("bfloat16", "stochastic"), ("bfloat16", "kahan"), ("float16", "residual8")]
@@ -42,7 +41,9 @@ def assert_all_in_kernels(text, kernel, has_norms=False):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("name", "bits", "weights"), GRID, ids=str)
 def test_mosaic_is_the_default_for_cuda(name, bits, weights):
-    tx = getattr(lowbit, name)(1e-3, bits=bits, weight_rounding=weights[1], **OPTIMIZERS[name])
+    tx = getattr(lowbit, name)(
+        1e-3, bits=bits, weight_rounding=weights[1], **({"momentum": 0.9} if name == "sgd" else {})
+    )
     assert_all_in_kernels(lowered(tx, dtype=weights[0]), "mosaic_gpu", name in WITH_NORMS)
 
 
@@ -102,3 +103,15 @@ def test_the_wrong_jax_triton_is_told_the_right_one(version, monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", installed)
     with pytest.raises(UnsupportedError, match=r"jax-triton .*installed\..* needs jax-triton 0\.3\.1 and triton 3\.6"):
         lowered(lowbit.sgd(1e-3, momentum=0.82, implementation="triton"))
+
+
+@needs.no_gpu
+@pytest.mark.parametrize("implementation", ["pallas", "triton"])
+def test_the_interpreters_refuse_shards(implementation):
+    tx, params = lowbit.sgd(1e-3, momentum=0.9, implementation=implementation), jax.numpy.ones((64, 128))
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "x")
+    on_shards = jax.shard_map(
+        lambda p: lowbit.step(tx, p, tx.init(p), p)[0], mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")
+    )
+    with pytest.raises(UnsupportedError, match="one device only"):
+        jax.jit(on_shards)(params)
