@@ -6,6 +6,7 @@ per-block arithmetic between passes is vectorised across blocks, and no reductio
 
 import collections
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -14,16 +15,20 @@ import numpy as np
 from ..blocks import REDUCTIONS, Kind, Program, identity
 from ._llvm import Function, Value, i64
 from ._packing import pack, unpack
-from ._passes import Pass, split
+from ._passes import Pass, products_to_fuse, split
 from ._vectors import Vectors, scalar_type
 
 _LANES, _BATCH_ELEMENTS = 16, 2048
+_HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 _I32 = np.dtype(np.int32)
 
 
-def generate(program: Program, ragged: bool) -> str:
-    """LLVM IR for `@blocks(arrays, columns, first, stop)`. Unless `ragged`, every block must be full."""
-    return _Kernel(program, ragged).text()
+def generate(program: Program, ragged: bool, width: int) -> str:
+    """LLVM IR for `@blocks(arrays, size, columns, first, stop)`, which takes up to `width` elements at a time.
+
+    Unless `ragged`, every block must be full.
+    """
+    return _Kernel(program, ragged, width).text()
 
 
 class _Block(NamedTuple):
@@ -36,11 +41,11 @@ class _Block(NamedTuple):
 
 
 class _Kernel:
-    def __init__(self, program: Program, ragged: bool) -> None:
+    def __init__(self, program: Program, ragged: bool, width: int) -> None:
         self.program, self.ragged, self.f = program, ragged, Function()
         self.batch = min(_LANES, 2 ** max(_BATCH_ELEMENTS // program.block, 1).bit_length() // 2)
         self.across = Vectors(self.f, self.batch)
-        self.along = Vectors(self.f, math.gcd(program.block, _LANES))
+        self.along = Vectors(self.f, math.gcd(program.block, width))
         self.columns = Value("i64", "%columns")
         self.ports = program.inputs + program.outputs
         arrays = Value("ptr", "%arrays")
@@ -52,9 +57,12 @@ class _Kernel:
         self.per_block: dict[int, Value] = collections.defaultdict(lambda: self.f.stack(4 * self.batch))
         self.places = [self.f.stack(8 * self.batch) for _ in ("row", "column")]
         self.values: dict[int, Value] = {}
+        self.fused = products_to_fuse(program)
 
     def text(self) -> str:
         f, program = self.f, self.program
+        if sys.platform == "linux":
+            self._ask_for_huge_pages()
         scalars = Vectors(f, 1)
         for i, op in enumerate(program.ops):
             if op.kind == Kind.SCALAR and op.name == "input":
@@ -68,6 +76,7 @@ class _Kernel:
             self._locate()
             self._each_packed(range(len(program.inputs)), unpack)
             passes = split(program)
+            streams = [i for i, port in enumerate(program.inputs) if port.kind == Kind.ELEMENT]
             for number, current in enumerate(passes):
                 self._between(current)
                 if (
@@ -76,10 +85,24 @@ class _Kernel:
                     or current.reductions
                     or self._outputs(current, Kind.ELEMENT)
                 ):
-                    self._sweep(current, prefetch=number > 0 and current is passes[-1])
+                    self._sweep(current, streams[number :: len(passes)])
             self._each_packed(range(len(program.inputs), len(self.ports)), pack)
         attributes = 'nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512"'
-        return f.text(f"void @blocks(ptr %arrays, i64 %columns, i64 %first, i64 %stop) {attributes}")
+        return f.text(f"void @blocks(ptr %arrays, i64 %size, i64 %columns, i64 %first, i64 %stop) {attributes}")
+
+    def _ask_for_huge_pages(self) -> None:
+        """A large new array is fresh from the system, and faulting it in 4 KB at a time takes longer than the step."""
+        f, program = self.f, self.program
+        for output, port in enumerate(program.outputs):
+            if port.kind != Kind.ELEMENT or output in dict(program.aliases).values():
+                continue
+            size = f.binary("udiv", f.binary("mul", Value("i64", "%size"), port.dtype.itemsize), port.per_byte)
+            is_large = f.let("i1", f"icmp sge {size}, {2 * _HUGE_PAGE}")
+            with f.when(f.binary("and", is_large, f.let("i1", "icmp eq i64 %first, 0"))):
+                begin = f.let("i64", f"ptrtoint {self.arrays[len(program.inputs) + output]} to i64")
+                start = f.binary("and", f.binary("add", begin, _HUGE_PAGE - 1), -_HUGE_PAGE)
+                length = f.binary("sub", f.binary("and", f.binary("add", begin, size), -_HUGE_PAGE), start)
+                f.call("i32", "madvise", start, length, Value("i32", str(_MADV_HUGEPAGE)))
 
     def _locate(self) -> None:
         if not self.ragged:
@@ -125,7 +148,7 @@ class _Kernel:
             value = self.values[i] if self._is_block(i) else self._scalar(across, i)
             across.store(value, self.arrays[port], self.first, self.present)
 
-    def _sweep(self, current: Pass, prefetch: bool) -> None:
+    def _sweep(self, current: Pass, prefetch: list[int]) -> None:
         """One pass over the elements of the batch."""
         f, along, ops = self.f, self.along, self.program.ops
         with f.loop(i64(0), self.count) as number:
@@ -147,8 +170,8 @@ class _Kernel:
                 with f.when(test), f.loop(i64(0), i64(self.program.block) if is_full else stop, along.width) as lane:
                     mask = None if is_full else self._lanes_below(along, f.binary("sub", block.length, lane))
                     self._vector(current, block, lane, mask, dict(shared), totals)
-                    if prefetch and is_full:
-                        self._prefetch(block, lane)
+                    if is_full:
+                        self._prefetch(block, lane, prefetch)
             for i, total in totals.items():
                 result = along.reduce(ops[i], along.load(ops[i].dtype, total, i64(0)))
                 f.store(result, f.at(self.per_block[i], scalar_type(ops[i].dtype), number))
@@ -193,15 +216,17 @@ class _Kernel:
             else:
                 along.store(value, self.arrays[port], in_array, mask)
 
-    def _prefetch(self, block: _Block, lane: Value) -> None:
-        """Only the first pass reads memory. Asking for the next batch keeps the bus busy during the last."""
+    def _prefetch(self, block: _Block, lane: Value, inputs: list[int]) -> None:
+        """Only the first pass reads memory. Each asks for a share of the next batch, so that the bus never idles."""
         f = self.f
-        for port, array in zip(self.program.inputs, self.arrays):
-            if port.kind == Kind.ELEMENT:
-                ahead = f.binary("udiv", f.binary("add", lane, self.batch * self.program.block), port.per_byte)
-                index = f.binary("add", self._offset(block, port.per_byte), ahead)
-                address = f.at(array, f"i{8 * port.dtype.itemsize}", index)
-                f.call("void", "llvm.prefetch.p0", address, *(Value("i32", flag) for flag in "021"))
+        for i in inputs:
+            port = self.ports[i]
+            ahead = f.binary("udiv", f.binary("add", lane, _BATCH_ELEMENTS), port.per_byte)
+            index = f.binary("add", self._offset(block, port.per_byte), ahead)
+            address = f.at(self.arrays[i], f"i{8 * port.dtype.itemsize}", index)
+            for offset in range(0, self.along.width * port.dtype.itemsize // port.per_byte, 64):
+                line = f.at(address, "i8", i64(offset))
+                f.call("void", "llvm.prefetch.p0", line, *(Value("i32", flag) for flag in "031"))  # read, L1, data
 
     def _each_packed(self, ports: range, convert: Callable[..., None]) -> None:
         f, size = self.f, self.program.block
@@ -223,7 +248,11 @@ class _Kernel:
 
     def _apply(self, vectors: Vectors, i: int, values: dict[int, Value]) -> Value:
         op = self.program.ops[i]
-        args = [values.get(j) or self._scalar(vectors, j) for j in op.args]
+        product = self.fused.get(i)
+        sources = op.args if product is None else (*self.program.ops[product].args, sum(op.args) - product)
+        args = [values.get(j) or self._scalar(vectors, j) for j in sources]
+        if product is not None:
+            return vectors.multiply_add(*args)
         return vectors.apply(op.name, self.program.ops[op.args[-1]].dtype, op.dtype, args)
 
     def _scalar(self, vectors: Vectors, i: int) -> Value:

@@ -92,6 +92,11 @@ class Function:
         self.do(f"br {more}, label %{label}, label %{label}.end\n{label}.end:")
 
 
+def vector_width() -> int:
+    """Floats to work on at once. Two registers' worth hide the latency of a division; more would spill."""
+    return 32 if llvm.get_host_cpu_features().get("avx512f") else 16
+
+
 def machine(triple: str, cpu: str, features: str = "") -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -1,6 +1,9 @@
 """Splits a block program at its reductions, into the passes that a CPU makes over a block."""
 
+import collections
 from typing import NamedTuple
+
+import numpy as np
 
 from ..blocks import REDUCTIONS, Kind, Program
 
@@ -25,12 +28,35 @@ class Pass(NamedTuple):
     outputs: list[int]
 
 
-def split(program: Program) -> list[Pass]:
-    ops = program.ops
+def _rounds(program: Program) -> list[int]:
+    """For each operation, how many reductions in sequence it waits for."""
     rounds: list[int] = []
+    for op in program.ops:
+        rounds.append(max((rounds[i] for i in op.args), default=0) + (op.name in REDUCTIONS))
+    return rounds
+
+
+def products_to_fuse(program: Program) -> dict[int, int]:
+    """The sums to compute as fused multiply-adds, and the product that each takes in.
+
+    Left to LLVM, the choice could differ between a full block and a short one, and so between two ways to shard.
+    A sum that is an output stays apart, so that `step` gives the bits of `update` and then `apply_updates`.
+    """
+    ops, rounds = program.ops, _rounds(program)
+    uses = collections.Counter([*(i for op in ops for i in op.args), *program.results])
+    return {
+        total: i
+        for total, op in enumerate(ops)
+        if op.name == "add" and op.kind == Kind.ELEMENT and op.dtype == np.float32 and total not in program.results
+        for i in op.args
+        if ops[i].name == "mul" and ops[i].kind == Kind.ELEMENT and uses[i] == 1 and rounds[i] == rounds[total]
+    }
+
+
+def split(program: Program) -> list[Pass]:
+    ops, rounds = program.ops, _rounds(program)
     is_read: list[bool] = []  # Values that come from the position alone cost less to compute again than to save.
     for op in ops:
-        rounds.append(max((rounds[i] for i in op.args), default=0) + (op.name in REDUCTIONS))
         is_read.append(op.kind == Kind.ELEMENT and (op.name == "input" or any(is_read[i] for i in op.args)))
 
     passes: list[Pass] = []

@@ -15,7 +15,8 @@ from ..blocks import Layout, Leaf, Program
 from . import _abi, _llvm
 from ._kernel import generate
 
-# Threads take this many elements at a time. Waking one is worth it for two such chunks.
+# Threads take at least this many elements at a time, and waking one is worth it for twice as many. Large arrays go in
+# larger chunks, so that two threads seldom fault in the same huge page.
 _CHUNK = 2**16
 ARGUMENT, RESULT, ADDRESS = range(3)
 
@@ -45,20 +46,21 @@ def prepare(
     `slots` says, for each leaf and each of its inputs then outputs, where the array is: a source and an index.
     ADDRESS indexes the 64-bit addresses that the call's first argument holds.
     """
-    per_chunk = _CHUNK // program.block
+    size = sum(layout.size for layout in layouts)
+    per_chunk = min(max(size // 64, _CHUNK), 8 * _CHUNK) // program.block
     rows, chunks = [], 0
     for layout, sources in zip(layouts, slots, strict=True):
         blocks = layout.rows * layout.blocks_per_row
         first, chunks = chunks, chunks + -(-blocks // per_chunk)
-        rows += [chunks, first, blocks, layout.columns, *(4 * index + source for source, index in sources)]
-    helpers = sum(layout.size for layout in layouts) // (2 * _CHUNK)
+        rows += [chunks, first, blocks, layout.columns, layout.size, *(4 * index + source for source, index in sources)]
+    helpers = size // (2 * _CHUNK)
     table = np.array([len(slots[0]), per_chunk, chunks, helpers, *rows], np.int64)
     return _register(program, any(layout.tail for layout in layouts)), table
 
 
 @functools.cache
 def _register(program: Program, ragged: bool) -> str:
-    kernel = generate(program, ragged)
+    kernel = generate(program, ragged, _llvm.vector_width())
     # JAX's compilation cache outlives the process, so the name has to say exactly what the kernel does.
     target = "lowbit_optax_" + hashlib.sha256((kernel + runtime()).encode()).hexdigest()[:24]
     handler = f"""

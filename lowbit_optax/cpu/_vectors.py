@@ -89,10 +89,7 @@ class Vectors:
         return self.f.call(scalar, f"llvm.vector.reduce.{name}.{self._suffix(scalar)}", x)
 
     def apply(self, name: str, dtype: np.dtype, result: np.dtype, args: Sequence[Value]) -> Value:
-        """An elementwise operation on arguments of `dtype`.
-
-        No operation is contracted or approximated, so every processor, and every way to shard, gives the same bits.
-        """
+        """An elementwise operation on arguments of `dtype`. None is approximated."""
         x, y, is_float = args[0], args[-1], dtype == _F32
         match name:
             case "convert":
@@ -120,6 +117,9 @@ class Vectors:
         if name in _COMPARISONS:
             return self.compare(name, dtype, x, y)
         return self.f.binary("f" + name if is_float else _INTEGER.get(name, name), x, y)
+
+    def multiply_add(self, x: Value, y: Value, z: Value) -> Value:
+        return self._intrinsic("fmuladd", x, y, z)
 
     def _extreme(self, test: str, x: Value, y: Value) -> Value:
         """A maximum or minimum that keeps NaN, as XLA's does. One instruction when `y` is a constant."""

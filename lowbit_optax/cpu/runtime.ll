@@ -3,7 +3,8 @@
 ;
 ; The call's one attribute is a table of i64:
 ;   ports per leaf, blocks per chunk, chunks in all, most helpers worth waking,
-;   then for each leaf: the chunk after its last, its first chunk, its blocks, its columns, and a slot for each port.
+;   then for each leaf: the chunk after its last, its first chunk, its blocks, its columns, its size,
+;   and a slot for each port.
 ; A slot is 4 * index + source: 0 for an argument, 1 for a result, 2 for an address held in argument 0.
 
 ; frame, kernel, table, chunks in all, next chunk, chunks done, threads that hold the job
@@ -58,7 +59,7 @@ entry:
   %ports = call i64 @item(ptr %table, i64 0)
   %per_chunk = call i64 @item(ptr %table, i64 1)
   %arrays = alloca ptr, i64 %ports
-  %stride = add i64 %ports, 4
+  %stride = add i64 %ports, 5
   %leaves = getelementptr i64, ptr %table, i64 4
   br label %find
 find:
@@ -69,7 +70,7 @@ find:
   br i1 %found, label %gather, label %find
 gather:
   %port = phi i64 [0, %find], [%next_port, %gather]
-  %slots = getelementptr i64, ptr %leaf, i64 4
+  %slots = getelementptr i64, ptr %leaf, i64 5
   %slot = call i64 @item(ptr %slots, i64 %port)
   %array = call ptr @resolve(ptr %frame, i64 %slot)
   %place = getelementptr ptr, ptr %arrays, i64 %port
@@ -81,12 +82,13 @@ compute:
   %begin = call i64 @item(ptr %leaf, i64 1)
   %blocks = call i64 @item(ptr %leaf, i64 2)
   %columns = call i64 @item(ptr %leaf, i64 3)
+  %size = call i64 @item(ptr %leaf, i64 4)
   %within = sub i64 %chunk, %begin
   %first = mul i64 %within, %per_chunk
   %full = add i64 %first, %per_chunk
   %is_full = icmp slt i64 %full, %blocks
   %stop = select i1 %is_full, i64 %full, i64 %blocks
-  call void %kernel(ptr %arrays, i64 %columns, i64 %first, i64 %stop)
+  call void %kernel(ptr %arrays, i64 %size, i64 %columns, i64 %first, i64 %stop)
   ret void
 }
 

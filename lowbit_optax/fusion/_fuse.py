@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import get_opaque_trace_state
+from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from .._dispatch import launch
 from ..blocks import REDUCTIONS, Kind, Leaf
@@ -27,11 +29,12 @@ def is_fusing() -> bool:
     return _fusing.get() == get_opaque_trace_state()
 
 
-def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
+def fuse(function: Callable[..., Any], *, takes_gradients: bool = False) -> Callable[..., Any]:
     """Makes a function that uses the markers callable anywhere that JAX code is.
 
     The result's leaves may take the memory of the leading arguments' leaves, in order. Leaves of the arguments that
     are neither arrays nor floats are static. Called from another fused function, it joins that one's kernels.
+    `takes_gradients` says that the first argument is one that callers of `jit` do not usually donate.
     """
     traced = trace(function)
 
@@ -39,7 +42,10 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
         if is_fusing():
             return function(*args)
         graph, arrays, structure = traced(*args)
-        return structure.unflatten(_run(graph, [*arrays, *graph.captured.values()]))
+        # To write over an array that the caller keeps, XLA would first copy it. An eager caller keeps them all.
+        kept = len(jax.tree.leaves(args[0])) if takes_gradients else 0
+        spare = tuple(isinstance(x, jax.core.Tracer) and (i >= kept or _is_computed(x)) for i, x in enumerate(arrays))
+        return structure.unflatten(_run(graph, spare, [*arrays, *graph.captured.values()]))
 
     return fused
 
@@ -77,10 +83,15 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | jax.ShapeDtypeStruct)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def _run(graph: Graph, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def _is_computed(tracer: jax.core.Tracer) -> bool:
+    """Whether it is the result of an operation, and not an argument of the function being traced."""
+    return not isinstance(tracer, DynamicJaxprTracer) or tracer.parent is not None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _run(graph: Graph, spare: tuple[bool, ...], arrays: Sequence[jax.Array]) -> list[jax.Array]:
     values = {**graph.literals, **dict(zip((*graph.inputs, *graph.captured), arrays, strict=True))}
-    execute(graph, schedule(graph, dict(zip(graph.outputs, graph.inputs))), values)
+    execute(graph, schedule(graph, dict(itertools.compress(zip(graph.outputs, graph.inputs), spare))), values)
     return [values[value] for value in graph.outputs]
 
 

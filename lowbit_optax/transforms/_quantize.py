@@ -93,7 +93,7 @@ def wrap(
             dither_step=state.dither_step + 1, residuals=residuals
         )
 
-    fused = fusion.fuse(advance)
+    fused = fusion.fuse(advance, takes_gradients=True)
 
     def update(updates: Any, state: QuantizedState, params: Any = None, **extra: Any) -> tuple[Any, QuantizedState]:
         if not is_quantized(state):

@@ -1,6 +1,7 @@
 """Keeps small steps from vanishing in 16-bit weights."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -54,7 +55,7 @@ def round_weights(mode: str = "stochastic") -> optax.GradientTransformation:
     def init(params: Any) -> RoundWeightsState:
         return RoundWeightsState(jnp.zeros((), np.uint32), rounding.init(params))
 
-    @fusion.fuse
+    @functools.partial(fusion.fuse, takes_gradients=True)
     def update(updates: Any, state: RoundWeightsState, params: Any) -> tuple[Any, RoundWeightsState]:
         updates, residuals = rounding.apply(updates, updates, state.residuals, params, state.dither_step)
         return updates, RoundWeightsState(state.dither_step + 1, residuals)

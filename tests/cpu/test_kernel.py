@@ -26,7 +26,7 @@ def programs(tx, params):
 def test_compiles_to_vector_code_for_other_processors(triple, cpu, vector_root, bits, dtype):
     (program,) = programs(lowbit.adamw(0.1, bits=bits), {"w": jnp.ones((32, 200), dtype)})
     target = _llvm.machine(triple, cpu)
-    assembly = target.emit_assembly(_llvm.optimize(_kernel.generate(program, ragged=True), target))
+    assembly = target.emit_assembly(_llvm.optimize(_kernel.generate(program, ragged=True, width=16), target))
     assert vector_root in assembly
     assert "zmm" not in assembly
     assert "__trunc" not in assembly and "__extend" not in assembly and "roundevenf" not in assembly
@@ -63,6 +63,16 @@ def test_threads_give_the_bits_of_one_thread(monkeypatch):
     np.testing.assert_array_equal(
         oracle.flat(threaded), oracle.flat(oracle.train(lowbit.adamw(0.1, bits=4), params, 3))
     )
+
+
+def test_every_vector_width_gives_the_same_bits(monkeypatch):
+    results = []
+    for width in (16, 32):
+        jax.clear_caches()
+        _run._register.cache_clear()
+        monkeypatch.setattr(_llvm, "vector_width", lambda width=width: width)
+        results.append(oracle.flat(oracle.train(lowbit.adamw(0.1, bits=4), oracle.normal({"w": (30, 301)}))))
+    np.testing.assert_array_equal(*results)
 
 
 @pytest.mark.parametrize("seed", range(3))
