@@ -1,0 +1,48 @@
+.PHONY: demo test lint test-core bench bench-table sweep evidence
+
+PYTHON ?= python3
+BIN = .venv/bin
+# The version that the figures in docs/ were measured with.
+TORCH = torch==2.13.0
+
+demo: .venv/demo-ready
+	$(BIN)/python -m examples.demo $(if $(TEXT),"$(TEXT)")
+
+test: lint test-core test-gpu-kernels
+
+lint: .venv/dev-ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test-core: .venv/dev-ready
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/distributed
+	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -q -n 2 --dist worksteal tests/distributed
+
+bench: .venv/dev-ready
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.fidelity
+
+bench-table: .venv/dev-ready
+	$(BIN)/python -m benchmarks.speed_table
+
+sweep: .venv/dev-ready
+	$(BIN)/python -m benchmarks.optax_sweep
+
+evidence: .venv/dev-ready
+	$(BIN)/python -m benchmarks.training
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-ready: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[demo]'
+	touch $@
+
+.venv/dev-ready: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
+	touch $@
+
+$(BIN)/uv: | .venv/dev-ready
+
+include gpu.mk
