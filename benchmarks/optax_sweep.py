@@ -108,9 +108,7 @@ def fusion(name, tx, params, state):
 
 def main():
     warnings.simplefilter("ignore", DeprecationWarning)
-    print(
-        "| Optimizer | Bytes per weight: Optax, 8 bits, 4 bits | Kept exact | Fused | Last loss: Optax, 8 bits, 4 bits |"
-    )
+    print("| Optimizer | Bytes per weight | Kept exact | Fused | Last loss over first |")
     print("|---|---|---|---|---|")
     for name in optimizers():
         runs = [run(name, bits) for bits in (None, 8, 4)]

@@ -76,7 +76,8 @@ def _types(*operands: Any, program: Program, layouts: Sequence[Layout], implemen
 
 def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     # The interpreters are Python callbacks, and one of those crashes XLA under custom_partitioning.
-    if params["implementation"] in ("pallas", "triton") and getattr(ctx.module_context.axis_context, "manual_axes", ()):
+    manual_axes = getattr(ctx.module_context.axis_context, "manual_axes", ())
+    if params["implementation"] in ("pallas", "triton") and manual_axes:
         raise UnsupportedError(
             f"On the CPU implementation={params['implementation']!r} is interpreted, which works on one device only."
         )

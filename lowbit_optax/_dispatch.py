@@ -16,7 +16,8 @@ def launch(
     """Runs `program` on each leaf. `wanted` has the type of each output, or of a total that is to be made of it."""
     layouts = tuple(leaf.layout for leaf in leaves)
     operands = [list(leaf.operands) for leaf in leaves]
-    return _launch(program, layouts, tuple(map(tuple, wanted)), implementation, operands)
+    with jax.disable_jit(False):  # A kernel exists only in a compiled program.
+        return _launch(program, layouts, tuple(map(tuple, wanted)), implementation, operands)
 
 
 # Leaves of one shape are traced and lowered once.

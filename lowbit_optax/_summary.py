@@ -19,6 +19,7 @@ _REASONS = {
     "difference": "part of a difference under a root: exact",
     "unclear": "role unclear: exact",
     "untraced": "role unclear, since the update cannot be traced without real arguments: exact",
+    "signed": "a signed average needs 4 bits",
     "slow": "a slow average needs 8 bits",
     "unknown_decay": "its decay is not a plain number, and a slow average needs 8 bits",
 }

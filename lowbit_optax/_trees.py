@@ -72,4 +72,4 @@ def by_name(tree: Any) -> dict[str, Any]:
 
 
 def with_leaves(tree: Any, leaves: Any) -> Any:
-    return jax.tree.structure(tree).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)

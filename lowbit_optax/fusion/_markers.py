@@ -81,7 +81,7 @@ def noise(like: jax.Array, step: jax.Array, salt: int) -> jax.Array:
     return noise_p.bind(index, step, np.uint32(salt), avals=(jax.typeof(index),))[0]
 
 
-def move(array: jax.Array, space: jax.memory.Space) -> jax.Array:
+def move(array: jax.Array, space: Any) -> jax.Array:
     """`array` in host or device memory. A kernel's operands make the trip only when its turn comes."""
     return move_p.bind(array, space=space, avals=(jax.typeof(array).update(memory_space=space),))[0]
 

@@ -51,6 +51,7 @@ def import_state(tx: optax.GradientTransformation, optax_state: Any, params: Any
         >>> state = lowbit.import_state(lowbit.adamw(1e-3, bits=4), optax.adamw(1e-3).init(params), params)
     """
     template = tx.init(params)
+    structure: Any
     nodes, structure = jax.tree.flatten_with_path(template, is_leaf=_is_ours)
     try:
         sources = structure.flatten_up_to(optax_state)
@@ -68,8 +69,9 @@ def _import(path: str, template: Any, source: Any) -> Any:
         return _like(path, template, dequantize(source))
     if _is_ours(source):
         template = template._replace(dither_step=jnp.array(source.dither_step))
-        if jax.tree.structure(source.residuals) == jax.tree.structure(template.residuals):
-            template = template._replace(residuals=jax.tree.map(_placed, template.residuals, source.residuals))
+        if _trees.by_name(source.residuals).keys() == _trees.by_name(template.residuals).keys():
+            residuals = map(_placed, jax.tree.leaves(template.residuals), jax.tree.leaves(source.residuals))
+            template = template._replace(residuals=_trees.with_leaves(template.residuals, residuals))
     return _import_moments(template, source) if is_quantized(template) else template
 
 

@@ -5,11 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
 from ._options import Options
 from ._quantize import wrap
-from ._rounding import Rounding
+from ._rounding import Rounding, is_half
 
 Factory = Callable[..., optax.GradientTransformationExtraArgs]
 _OPTIONS = {field.name: field.default for field in dataclasses.fields(Options)}
@@ -48,8 +49,10 @@ def with_options(rule: Callable[..., Any], build: Callable[..., Any], *, complet
     def factory(*args: Any, injected: tuple[Any, Any] = ({}, {}), **kwargs: Any) -> Any:
         for name in kwargs.keys() & _REPLACED_BY_BITS:
             raise TypeError(f"{factory.__name__} has no {name}. Use bits, for example bits='bfloat16'.")
+        static, initial = injected
+        kwargs |= static | {name: _unrounded(kwargs[name], first) for name, first in initial.items()}
         options = {name: kwargs.pop(name) for name in kwargs.keys() & _OPTIONS.keys()}
-        return build(own.bind(*args, **kwargs).arguments, options | injected[0], injected[1])
+        return build(own.bind(*args, **kwargs).arguments, options, initial)
 
     defaults = _OPTIONS | {"weight_rounding": "stochastic"}
     names = [name for name in defaults if complete or name != "weight_rounding"]
@@ -58,6 +61,13 @@ def with_options(rule: Callable[..., Any], build: Callable[..., Any], *, complet
     factory.__name__ = factory.__qualname__ = rule.__name__.lstrip("_")
     factory.__doc__, factory.__module__ = rule.__doc__, "lowbit_optax"
     return factory
+
+
+def _unrounded(value: Any, first: float) -> Any:
+    """`inject_hyperparams` gives hyperparameters the weights' type, and in bfloat16 a `b2` of 0.999 is 1."""
+    if not is_half(value):
+        return value
+    return jnp.where(value == jnp.asarray(first, value.dtype), jnp.float32(first), value.astype(jnp.float32))
 
 
 class _Signature(inspect.Signature):
@@ -69,7 +79,7 @@ class _Signature(inspect.Signature):
     """
 
     def bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
-        options = {name: kwargs.pop(name) for name in kwargs.keys() & _OPTIONS.keys()}
+        options = {name: kwargs.pop(name) for name in list(kwargs) if name in _OPTIONS or name.endswith("_dtype")}
         parameters = [parameter for name, parameter in self.parameters.items() if name not in _OPTIONS]
         bound = inspect.Signature(parameters).bind(*args, **kwargs)
         bound.apply_defaults()

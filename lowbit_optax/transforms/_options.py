@@ -78,7 +78,7 @@ class Options:
         return requests
 
     def _full_precision(self, tree: Any) -> dict[str, Any]:
-        mask = [self.full_precision] if isinstance(self.full_precision, str) else self.full_precision
+        mask: Any = [self.full_precision] if isinstance(self.full_precision, str) else self.full_precision
         if mask is None:
             return {}
         if isinstance(mask, list | tuple | set | frozenset) and all(isinstance(item, str) for item in mask):

@@ -74,9 +74,10 @@ def _storage(
     partners = [partner for partner in partners if request.width(partner.rpartition("/")[2]) not in WHOLE]
     asked = 4 if width in WHOLE else width  # as in lpmm, for first moments and vectors
     format = choose(asked, signed=role.signed, decay=role.decay, paired=bool(partners))
-    is_changed = format != choose(asked, signed=role.signed, decay=0.5, paired=bool(partners))
-    is_wider = format.bits > asked if isinstance(asked, int) else is_changed
-    why = "" if not is_wider else "slow" if role.decay is not None else "unknown_decay"
+    if_fast = choose(asked, signed=role.signed, decay=0.5, paired=bool(partners))
+    why = "signed" if isinstance(asked, int) and format.bits > asked else ""
+    if format.bits > if_fast.bits or (asked == "fp8" and format != if_fast):
+        why = "slow" if role.decay is not None else "unknown_decay"
     return Storage(format.name, str(width), shape, block * format.scaled, why, partners[0] if format.relative else "")
 
 

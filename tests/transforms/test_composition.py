@@ -36,7 +36,7 @@ def test_inside_a_wrapper(name, step):
     chex.assert_trees_all_equal_shapes_and_dtypes(lowbit.dequantize(state), plain)
 
 
-@pytest.mark.parametrize("name", ["MultiSteps", "apply_if_finite", "chain"])
+@pytest.mark.parametrize("name", ["MultiSteps", "apply_if_finite", "chain", "inject_hyperparams"])
 def test_inside_a_wrapper_with_bfloat16_weights(name):
     params = oracle.normal(dtype=jnp.bfloat16)
     expected, _ = oracle.train(WRAPPERS[name](optax), oracle.normal(), 6)
@@ -68,6 +68,18 @@ def test_inject_hyperparams_leaves_the_options_alone(static_args):
     assert oracle.bits_of(state, "matrix") == {"mu": 4, "nu": 4}
     state.hyperparams["learning_rate"] = jnp.zeros(())
     chex.assert_trees_all_equal(oracle.train(tx, params, 1, state=state)[0], params)
+
+
+def test_inject_hyperparams_takes_no_type_for_a_schedule():
+    tx = optax.inject_hyperparams(lowbit.anyprecision_adamw)(0.1, momentum_dtype=jnp.bfloat16)
+    assert oracle.bits_of(oracle.train(tx, oracle.normal(), 1)[1], "matrix") == {"mu": 16, "nu": 16}
+
+
+def test_with_jit_disabled():
+    params, tx = oracle.normal(), lowbit.adamw(0.1)
+    with jax.disable_jit():
+        actual, _ = oracle.train(tx, params, 2)
+    assert oracle.error(actual, oracle.train(tx, params, 2)[0], params) < 1e-4
 
 
 def test_eager_inject_hyperparams_compiles_once(caplog):
