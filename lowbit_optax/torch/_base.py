@@ -10,6 +10,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import ParamsT
 
+from ..transforms import STABLE_EMBEDDING
+from ._embedding import stable_weights
 from ._options import OPTIONS, Entry, check_names, named, resolve
 from ._tensors import FLOATS
 
@@ -18,6 +20,7 @@ State = dict[str, Any]
 # torch's choices of how to run a step. Every step here is fused.
 HINTS = ("foreach", "fused")
 MODES = ("capturable", "differentiable")
+_ROUNDING = 1e-12  # A scheduler that ends at zero may miss it by this much.
 
 
 class Base(torch.optim.Optimizer):
@@ -27,17 +30,19 @@ class Base(torch.optim.Optimizer):
         self._options = {name: value for name, value in options.items() if name not in HINTS + MODES}
         check_names(self._options, strict=True)
         _check_modes(options)
+        self._arguments = tuple(defaults)  # torch and other libraries add to the defaults.
+        self._entries: dict[torch.Tensor, Entry] = {}
         self._is_complete = False
         super().__init__(params, defaults)
         self._is_complete = True
         self._resolve()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_options": self._options, "_is_complete": True}
+        kept = ("_options", "_arguments", "_entries", "_is_complete")
+        return super().__getstate__() | {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        del self.defaults["differentiable"]  # torch adds it, and the defaults are the arguments of the rule.
         self._resolved: Any = None
 
     def add_param_group(self, param_group: Group) -> None:
@@ -105,7 +110,9 @@ class Base(torch.optim.Optimizer):
         return {name: copy.deepcopy(value) for name, value in saved.items() if name not in skipped}
 
     def _resolve(self) -> None:
-        self._entries: dict[torch.Tensor, Entry] = resolve(self.param_groups, self._options)
+        # Between passes FSDP swaps a layer's weight for a gathered one, so what was found before still counts.
+        stable = stable_weights() | {x for x, entry in self._entries.items() if entry.reason == STABLE_EMBEDDING}
+        self._entries = resolve(self.param_groups, self._options, stable)
         self._resolved = self._group_options()
 
     def _refresh(self) -> None:
@@ -151,9 +158,7 @@ class Base(torch.optim.Optimizer):
             )
         groups: list[Group] = []
         states: dict[torch.Tensor, State] = {}
-        for number, (group, params, theirs) in enumerate(
-            zip(self.param_groups, named(self.param_groups), saved_groups)
-        ):
+        for number, (params, theirs) in enumerate(zip(named(self.param_groups), saved_groups)):
             keys = theirs["params"]
             if len(keys) != len(params):
                 raise ValueError(
@@ -162,7 +167,7 @@ class Base(torch.optim.Optimizer):
             if sorted(names := theirs.get("param_names", ())) == sorted(params):
                 keys = list(map(dict(zip(names, keys)).get, params))
             states |= {param: saved_states[key] for param, key in zip(params.values(), keys) if saved_states.get(key)}
-            groups.append(group | self._hyperparameters(theirs))
+            groups.append(self.param_groups[number] | self._hyperparameters(theirs))
             self._check_group(groups[-1])
         return groups, states
 
@@ -196,7 +201,7 @@ def checked(name: str, value: Any, count: int | None = None) -> tuple[float, ...
         values = (float(value),) if count is None else tuple(map(float, value))
     except (TypeError, ValueError, RuntimeError):
         values = ()
-    if count is None and not (values and 0 <= values[0] < math.inf):
+    if count is None and not (values and -_ROUNDING < values[0] < math.inf):
         raise ValueError(f"{name} must be a finite number that is not negative, not {value!r}.")
     if count is not None and not (len(values) == count and all(0 <= x < 1 for x in values)):
         raise ValueError(f"{name} must be {count} numbers from 0 up to but not including 1, not {value!r}.")

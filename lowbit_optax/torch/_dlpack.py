@@ -14,7 +14,8 @@ from ._tensors import Spec, to_jax, to_torch
 _IN_FLIGHT = 2**27  # bytes of results, past which they are copied back before more are made
 _ALIGNMENT = 64
 
-# Importing a tensor costs more than a small kernel does, and weights and state stay where they are.
+# Importing a tensor costs more than a small kernel does, so the state's handles are kept. A weight's is not: it would
+# hold on to the device's memory after `model.to("cpu")`, which keeps the tensor and swaps its storage.
 _handles = WeakIdKeyDictionary()
 
 
@@ -23,6 +24,7 @@ class ThroughDLPack:
 
     def __init__(self, function: Callable[..., Any], specs: Sequence[Spec], written: int) -> None:
         self._run, self._specs, self._written = jax.jit(function), specs, written
+        self._state = range(len(specs) - written, written)  # between the weights and their gradients
 
     def __call__(self, tensors: Sequence[Sequence[torch.Tensor]], numbers: Sequence[Sequence[float]]) -> None:
         """Runs once for each row of `tensors`, all of them contiguous and on one device."""
@@ -38,7 +40,7 @@ class ThroughDLPack:
         # Each call reads a gradient that was imported just now. That import makes JAX wait for all that torch has
         # queued, the writes to tensors whose handles were kept included.
         arrays = [
-            [_imported(tensor, spec, keep=i < self._written) for i, (tensor, spec) in enumerate(zip(row, self._specs))]
+            [_imported(tensor, spec, keep=i in self._state) for i, (tensor, spec) in enumerate(zip(row, self._specs))]
             for row in tensors
         ]
         results = [self._run(row, np.asarray(values, np.float32)) for row, values in zip(arrays, numbers)]

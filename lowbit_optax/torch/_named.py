@@ -161,7 +161,7 @@ class Named(Base):
         numbers: dict[str, tuple[float, ...]] = {}
         kind: Any = type(self)
         fixed = []
-        for name in self.defaults:
+        for name in self._arguments:
             value = group[name]
             if name in self._numbers and not (name == "momentum" and value == 0):  # No momentum needs no state.
                 numbers[name] = checked(name, value, self._beta_count if name == "betas" else None)
@@ -175,7 +175,7 @@ class Named(Base):
 
     def _hyperparameters(self, saved: Group) -> Group:
         taken = super()._hyperparameters(saved)
-        if "betas" in taken and "betas" not in self.defaults:
+        if "betas" in taken and "betas" not in self._arguments:
             taken |= self._from_betas(taken.pop("betas"))
         if isinstance(taken.get("lr"), torch.Tensor) and not isinstance(self.defaults["lr"], torch.Tensor):
             taken["lr"] = taken["lr"].item()
@@ -183,7 +183,7 @@ class Named(Base):
 
     def _from_betas(self, betas: Sequence[float]) -> Group:
         """The hyperparameters that bitsandbytes keeps as `betas`, for an optimizer that has no betas."""
-        raise ValueError(f"The state dict has betas, so it is not from {type(self).__name__}.")
+        raise ValueError(f"The state dict has betas, so it is from another rule than this {type(self).__name__}.")
 
     def _read(self, groups: list[Group], states: dict[torch.Tensor, State], convert: bool) -> Callable[[], None]:
         new, imported = {}, {}

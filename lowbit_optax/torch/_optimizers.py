@@ -41,6 +41,10 @@ class Adam(Named):
     ) -> None:
         super().__init__(*_arguments(locals()))
 
+    def _hyperparameters(self, saved: Group) -> Group:
+        is_bitsandbytes = "t_beta3" in saved and "decoupled_weight_decay" not in saved  # Its Adam is AdamW.
+        return super()._hyperparameters(saved) | ({"decoupled_weight_decay": True} if is_bitsandbytes else {})
+
 
 class AdamW(Named):
     """`torch.optim.AdamW` with its state in few bits.

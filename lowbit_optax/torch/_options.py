@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from ..transforms import STABLE_EMBEDDING, Options
-from ._embedding import stable_weights
 from ._tensors import FLOATS
 
 OPTIONS = tuple(field.name for field in dataclasses.fields(Options))
@@ -74,12 +73,14 @@ def named(groups: Sequence[dict[str, Any]]) -> Iterator[dict[str, torch.Tensor]]
         yield params
 
 
-def resolve(groups: Sequence[dict[str, Any]], options: Mapping[str, Any]) -> dict[torch.Tensor, Entry]:
+def resolve(
+    groups: Sequence[dict[str, Any]], options: Mapping[str, Any], stable: set[torch.Tensor]
+) -> dict[torch.Tensor, Entry]:
     """The entry of each parameter. A group's own options win over the optimizer's."""
     by_group = list(named(groups))
     everything = {name: param for params in by_group for name, param in params.items()}
     positions = {name: position for position, name in enumerate(everything)}
-    has_names, stable = all("param_names" in group for group in groups), stable_weights()
+    has_names = all("param_names" in group for group in groups)
     shared_labels = _labels(options.get("bits", Options.bits), everything, has_names)
     shared_exact = _exact(options.get("full_precision"), everything, has_names)
     entries: dict[torch.Tensor, Entry] = {}

@@ -98,9 +98,11 @@ def placed(tensor: torch.Tensor, owner: torch.Tensor, offload: bool) -> torch.Te
 
 
 def _fill(graph: fusion.Graph, value: int) -> Any:
+    """The constant that fills an array of state, if there is one and it is the same number in torch's type."""
     while (node := graph.producer(value)) and node.name in ("copy", "copy_p"):
         value = node.inputs[0]
-    return graph.fill(value)
+    fill = graph.fill(value)
+    return None if fill and jax.dtypes.issubdtype(graph.avals[value].dtype, np.unsignedinteger) else fill
 
 
 def _splits(tensor: torch.Tensor) -> Any:

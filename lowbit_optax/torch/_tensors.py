@@ -11,12 +11,12 @@ import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-# torch has few operations and no collectives for these, so their bits are kept in signed tensors.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}
+# torch has no collectives for these, so their bits are kept in other types. Bytes make the last axis twice as long.
+_KEPT_AS = {torch.uint16: torch.uint8, torch.uint32: torch.int32}
 
 
 class Spec(NamedTuple):
-    """The shape of an array, and its type in torch and in JAX."""
+    """The shape and type of a tensor, and the type that JAX reads its bits as."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -27,18 +27,22 @@ class Spec(NamedTuple):
         """`array` is a tensor, or anything of JAX's that has a shape and a dtype."""
         if isinstance(array, torch.Tensor):
             return cls(tuple(array.shape), array.dtype, jax_dtype(array.dtype))
-        dtype = _torch_dtype(array.dtype)
-        return cls(tuple(array.shape), _SIGNED.get(dtype, dtype), array.dtype)
+        dtype = _KEPT_AS.get(_torch_dtype(array.dtype), _torch_dtype(array.dtype))
+        return cls(_viewed(array.shape, array.dtype, dtype), dtype, array.dtype)
 
     @property
     def struct(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.shape, self.in_jax)
+        return jax.ShapeDtypeStruct(_viewed(self.shape, self.dtype, self.in_jax), self.in_jax)
 
     def check(self, tensor: Any, what: str) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise ValueError(f"{what} is a {type(tensor).__name__}, not a tensor.")
         if tensor.shape != self.shape or tensor.dtype != self.dtype:
             raise ValueError(f"{what} is {tensor.dtype} {tuple(tensor.shape)}, but must be {self.dtype} {self.shape}.")
+
+
+def _viewed(shape: tuple[int, ...], old: Any, new: Any) -> tuple[int, ...]:
+    return (*shape[:-1], *(size * old.itemsize // new.itemsize for size in shape[-1:]))
 
 
 def jax_dtype(dtype: torch.dtype) -> np.dtype:
@@ -59,7 +63,7 @@ def to_jax(tensor: torch.Tensor, dtype: np.dtype | None = None) -> jax.Array:
 def to_torch(array: jax.Array) -> torch.Tensor:
     """A tensor on the array's memory, which stays JAX's and must not be written."""
     tensor = torch.from_dlpack(array)
-    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
+    return tensor.view(_KEPT_AS[tensor.dtype]) if tensor.dtype in _KEPT_AS else tensor
 
 
 def on_host() -> contextlib.AbstractContextManager[Any]:

@@ -43,11 +43,11 @@ class Optimizer(Base):
         if not isinstance(transformation, optax.GradientTransformation):
             raise TypeError(f"Expected an Optax transformation such as optax.adam(1e-3), not {transformation!r}.")
         self._transformation = transformation
-        self._trees: dict[Any, _Tree] = {}
+        self._known: dict[Any, _Tree] = {}
         super().__init__(params, {"lr": lr}, options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_transformation": self._transformation, "_trees": {}}
+        return super().__getstate__() | {"_transformation": self._transformation, "_known": {}}
 
     def step(self, closure: Callable[[], Any] | None = None, **extra: Any) -> Any:
         """Updates each parameter that has a gradient, and returns what `closure` does.
@@ -121,9 +121,9 @@ class Optimizer(Base):
             if param.numel() and (param.requires_grad or param.grad is not None or states.get(param))
         }
         key = tuple((id(param), param.shape, param.dtype, self._entries[param]) for param in params.values())
-        if params and key not in self._trees:
-            self._trees[key] = _Tree(params, self._plan(group, params))
-        return self._trees.get(key)
+        if params and key not in self._known:
+            self._known[key] = _Tree(params, self._plan(group, params))
+        return self._known.get(key)
 
     def _plan(self, group: Group, params: dict[str, torch.Tensor]) -> Plan:
         specs = {name: Spec.of(param) for name, param in params.items()}

@@ -29,7 +29,7 @@ def torchao_without_its_compiler():
     ("package", "name", "arguments", "kind", "bits"),
     [
         ("bitsandbytes", "AdamW8bit", {}, lowbit.AdamW, 8),
-        ("bitsandbytes", "AdamW8bit", {}, lowbit.AdamW, 4),
+        ("bitsandbytes", "Adam8bit", {"weight_decay": 0.5}, lowbit.Adam, 4),
         ("bitsandbytes", "AdamW32bit", {"betas": (0.8, 0.9)}, lowbit.AdamW, 8),
         ("bitsandbytes", "AdEMAMix8bit", {}, lowbit.AdEMAMix, 8),
         ("bitsandbytes", "Lion8bit", {}, lowbit.Lion, 8),

@@ -100,8 +100,8 @@ def fsdp_is_one_process(folder):
     """LAMB needs norms of whole parameters, and torch.optim's state is sharded too."""
     start = whole(network())
     one, two = network(), sharded(network())
-    fit(one, lowbit.LAMB(one.parameters(), 0.01, bits=32), 5, ranks=[0, 1])
-    fit(two, lowbit.LAMB(two.parameters(), 0.01, bits=32), 5)
+    fit(one, lowbit.LAMB(one.parameters(), 0.01, bits=16), 5, ranks=[0, 1])
+    fit(two, lowbit.LAMB(two.parameters(), 0.01, bits=16), 5)
     assert error(whole(two), whole(one), start) < 1e-3
 
     one, two = sharded(network()), sharded(network())
