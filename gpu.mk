@@ -35,7 +35,7 @@ GPU_PLATFORM ?= gpu
 GPU_WHEELS ?= build/gpu-wheels
 GPU_WORKERS ?= 8
 GPU_TEST_SECONDS ?= 200
-GPU_TORCH_TESTS ?= tests/torch/test_usage.py
+GPU_TORCH_TESTS ?= tests/torch -k 'not torch or cuda or several_devices or torchs_stream'
 GPU_SITE = build/gpu-site
 GPU_RUN = PYTHONPATH=$(GPU_SITE) PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false
 
@@ -51,12 +51,13 @@ gpu-check:
 	$(if $(wildcard $(GPU_WHEELS)/*.whl),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-compile \
 		--upgrade --target $(GPU_SITE) $(GPU_WHEELS)/*.whl)
 	$(GPU_RUN) timeout --signal INT --kill-after 10 $(GPU_TEST_SECONDS) $(GPU_PYTHON) -m pytest -q -n $(GPU_WORKERS) \
-		--dist worksteal $(GPU_TESTS) $(GPU_TORCH_TESTS) $(GPU_TEST_ARGS); tests=$$?; \
+		--dist worksteal $(GPU_TESTS) $(GPU_TORCH_TESTS); tests=$$?; \
 	$(GPU_RUN) $(GPU_PYTHON) -m benchmarks.gpu $(GPU_BENCH_ARGS) && exit $$tests
 
 # gpu-check on the CPU and on tiny arrays: once with the kernels' interpreters, and once with torch and the peers.
 REHEARSE = JAX_PLATFORMS=cpu $(MAKE) gpu-check GPU_PLATFORM=cpu GPU_WORKERS=2 GPU_TEST_SECONDS=900
 gpu-rehearsal: $(JAX_011)/ready gpu-wheels
-	$(REHEARSE) GPU_PYTHON=.venv/bin/python GPU_BENCH_ARGS='--tiny --only torch bitsandbytes torchao' \
+	$(REHEARSE) GPU_PYTHON=.venv/bin/python GPU_BENCH_ARGS='--tiny --seconds 900 --only torch bitsandbytes torchao' \
 		GPU_TESTS=tests/gpu/test_trial.py
-	$(REHEARSE) GPU_PYTHON=$(JAX_011)/bin/python GPU_BENCH_ARGS=--tiny GPU_TORCH_TESTS= GPU_WHEELS=none
+	$(REHEARSE) GPU_PYTHON=$(JAX_011)/bin/python GPU_BENCH_ARGS='--tiny --seconds 900' \
+		GPU_TORCH_TESTS= GPU_WHEELS=none
