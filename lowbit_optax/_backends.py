@@ -63,15 +63,19 @@ def _lower(
 
 @_run_p.def_abstract_eval
 def _types(*operands: Any, program: Program, layouts: Sequence[Layout], implementation: str | None) -> list[Any]:
-    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in operands))
-    kind = jax.sharding.ManualAxisType(varying=varying)
+    kind = jax.sharding.ManualAxisType(varying=frozenset().union(*(x.manual_axis_type.varying for x in operands)))
+    sharding = operands[0].sharding.update(spec=jax.P()) if operands[0].sharding.mesh.manual_axes else None
     return [
-        jax.typeof(jax.ShapeDtypeStruct(port.shape(layout), port.dtype)).update(
-            sharding=operands[0].sharding.update(spec=jax.P()), manual_axis_type=kind
-        )
+        jax.core.ShapedArray(port.shape(layout), port.dtype, sharding=sharding, manual_axis_type=kind)
         for layout in layouts
         for port in program.outputs
     ]
+
+
+def _lower_for(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    # The arrays are one device's by now, whatever mesh their types came with.
+    avals = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
+    return mlir.lower_fun(functools.partial(_lower, platform))(ctx.replace(avals_in=avals), *operands, **params)
 
 
 def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
@@ -81,7 +85,7 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any)
         raise UnsupportedError(
             f"On the CPU implementation={params['implementation']!r} is interpreted, which works on one device only."
         )
-    return mlir.lower_fun(functools.partial(_lower, "cpu"))(ctx, *operands, **params)
+    return _lower_for("cpu", ctx, *operands, **params)
 
 
 def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
@@ -90,10 +94,10 @@ def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
     if client and client.platform == "gpu" and device.client is not client:
         device = (client.local_devices() or client.devices())[0]  # A described machine has no local ones.
     with jax.default_device(device):
-        return mlir.lower_fun(functools.partial(_lower, "cuda"))(ctx, *operands, **params)
+        return _lower_for("cuda", ctx, *operands, **params)
 
 
 mlir.register_lowering(_run_p, _lower_for_cpu, platform="cpu")
 mlir.register_lowering(_run_p, _lower_for_cuda, platform="cuda")
 for _platform in ("rocm", "tpu", None):
-    mlir.register_lowering(_run_p, mlir.lower_fun(functools.partial(_lower, _platform)), platform=_platform)
+    mlir.register_lowering(_run_p, functools.partial(_lower_for, _platform), platform=_platform)

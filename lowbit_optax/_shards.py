@@ -103,6 +103,7 @@ def _partition(
             for port in ports
         ]
 
+    @_under_auto_axes
     def on_shard(*operands: jax.Array) -> list[jax.Array]:
         leaves = []
         for layout, split, arrays in zip(layouts, splits, _backends.regroup(operands, len(layouts))):
@@ -113,6 +114,18 @@ def _partition(
         return [x for leaf in outputs for x in leaf]
 
     return mesh, on_shard, shardings(program.outputs), tuple(shardings(program.inputs))
+
+
+def _under_auto_axes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A shard's work is traced while compiling, under the caller's mesh. Explicit axes would put constraints in it."""
+
+    def wrapped(*args: Any) -> Any:
+        mesh = jax.sharding.get_abstract_mesh()
+        types = dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto)
+        with jax.sharding.use_abstract_mesh(mesh.update_axis_types(types)):
+            return function(*args)
+
+    return wrapped
 
 
 def _follow(program: Program, layout: Layout, mesh: jax.sharding.Mesh, arrays: Sequence[Any]) -> Split:
