@@ -15,7 +15,7 @@ SAMPLE = 12288  # Elements kept of each tensor.
 # The workload, the learning rate and the tensors to keep.
 RUNS = {
     "scratch": (
-        workloads.pretraining(batch=16, length=64),
+        workloads.pretraining(batch=16, length=64, width=128),
         2e-3,
         ["embed", "head", "blocks.0.qkv", "blocks.1.proj", "blocks.0.up", "blocks.1.down"],
     ),

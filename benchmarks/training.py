@@ -38,9 +38,9 @@ class Task:
 
 
 TASKS = {
-    "pretraining": Task(workloads.pretraining(batch=8, length=64), steps=400, seeds=4, first_rate=2e-3),
-    "convolution": Task(workloads.glyph_recognition(batch=32), steps=300, seeds=5, first_rate=2e-3),
-    "finetuning": Task(workloads.last_block_finetuning(batch=2), steps=40, seeds=3, first_rate=5e-4),
+    "pretraining": Task(workloads.pretraining(batch=16, length=32, width=64), steps=400, seeds=5, first_rate=4e-3),
+    "convolution": Task(workloads.glyph_recognition(batch=32), steps=200, seeds=5, first_rate=2e-3),
+    "finetuning": Task(workloads.last_block_finetuning(batch=2), steps=30, seeds=3, first_rate=5e-4),
 }
 
 
@@ -51,11 +51,12 @@ def train(task: Task, optimizer_name: str, rate: float, seed: int) -> float:
     model, rng = task.workload.model(), torch.Generator().manual_seed(seed)
     optimizer = OPTIMIZERS[optimizer_name](model.parameters(), lr=rate, weight_decay=0.01)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min(10 * (step + 1) / task.steps, (1 - step / task.steps) / 0.9)
+        optimizer, lambda step: min((step + 1) / task.steps / 0.25, (1 - step / task.steps) / 0.75)
     )
     for _ in range(task.steps):
         optimizer.zero_grad()
         task.workload.loss(model, rng, False).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
     with torch.no_grad():

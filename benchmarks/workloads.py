@@ -65,10 +65,10 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int = 128, depth: int = 2, length: int = 64):
+    def __init__(self, width: int, length: int):
         super().__init__()
         self.embed, self.position = nn.Embedding(VOCABULARY, width), nn.Embedding(length, width)
-        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
+        self.blocks = nn.Sequential(Block(width), Block(width))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
         for weight in self.parameters():
             if weight.ndim == 2:
@@ -82,14 +82,14 @@ def next_token_loss(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
-def pretraining(batch: int, length: int) -> Workload:
+def pretraining(batch: int, length: int, width: int) -> Workload:
     """A two-layer transformer, from scratch, on Python's standard library."""
 
     def loss(model, rng, validation):
         tokens = windows(source_tokens(), rng, validation, batch, length + 1)
         return next_token_loss(model(tokens[:, :-1]), tokens)
 
-    return Workload(lambda: Transformer(length=length), loss)
+    return Workload(lambda: Transformer(width, length), loss)
 
 
 @functools.cache
