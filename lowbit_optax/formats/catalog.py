@@ -20,6 +20,7 @@ FORMATS: dict[str, Format] = {
         *(Signed(f"signed{bits}", bits) for bits in (4, 8, 16)),
         NarrowRatio("ratio4", 4, levels=15, fine=4),
         Ratio("ratio8", 8, relative=True),
+        Signed("ratio16", 16, relative=True),
     )
 }
 
@@ -43,7 +44,7 @@ def choose(width: int | str, *, signed: bool, decay: float | None, paired: bool)
     elif not signed:
         name = "fp8_positive" if width == "fp8" else f"log{width}"
     elif width == 16:
-        name = "signed16"
+        name = "ratio16" if paired else "signed16"
     elif decay is None or decay > _SLOW:
         name = "signed8"
     elif width == "fp8":

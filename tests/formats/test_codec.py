@@ -21,6 +21,7 @@ ERRORS = {
     ("signed4",): 0.25,
     ("signed8",): 0.015,
     ("signed16",): 1e-4,
+    ("ratio16", "log16"): 1e-3,
     ("ratio8", "log8"): 0.012,
     ("ratio4", "log8"): 0.2,
     ("ratio4", "log4"): 0.2,
@@ -128,7 +129,7 @@ def documented(name, codes, word, levels=None):
         m = 6 if bits >= 8 else 9
         gap = ((2**m + word % 2**m) << (word >> m) % 32) >> m
         return np.where(codes > 0, as_float((word >> m + 5 << m + 4) - (codes - 1) * gap), 0)
-    if name.startswith("signed"):
+    if name.startswith("signed") or name == "ratio16":
         top = 2 ** (bits - 1) - 1
         size = as_float(0x3F800000 + (codes & top) * (word % 32) * (2**23 // top)) - 1
         return np.where(codes > top, -size, size) * as_float(word - word % 32)
