@@ -19,7 +19,7 @@ from ._source import NAME, source
 _MATCHING = {"jax": ("0.10.", "0.11.", "0.12."), "jax-triton": ("0.3.1",), "triton": ("3.6.",)}
 _ADVICE = (
     "implementation='triton' needs jax-triton 0.3.1 and triton 3.6, with jax 0.10 to 0.12 and its CUDA plugin: "
-    "pip install 'lowbit_optax[triton]' 'jax[cuda13]'."
+    "pip install jax-triton==0.3.1 'triton==3.6.*' 'jax[cuda13]'."
 )
 
 
