@@ -58,7 +58,7 @@ class InPlace:
         most, width, count = self._shape
         table, rows = np.zeros((most, width), np.uint64), np.zeros((most, count), np.float32)
         if tensors:
-            table[: len(tensors)] = [[tensor.data_ptr() for tensor in row] for row in tensors]
+            table[: len(tensors)] = [list(map(torch.Tensor.data_ptr, row)) for row in tensors]
             rows[: len(tensors)] = numbers
         with on_host():
             done = self._run(np.int32(len(tensors)), table.view(np.uint32), rows)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from ..blocks import UnsupportedError
 from ._dlpack import ThroughDLPack
 from ._in_place import InPlace
 from ._tensors import Spec, split_like, whole
+
+_CPU, _is_cpu = torch.device("cpu"), operator.attrgetter("is_cpu")
 
 
 class Routine:
@@ -46,8 +49,7 @@ def run(jobs: Iterable[Job]) -> None:
     """Runs the jobs. Those that need copies go one at a time, which bounds the memory that the copies take."""
     batches: dict[Routine, list[Job]] = collections.defaultdict(list)
     for job in jobs:
-        device = job.routine.device
-        if all(_is_ready(tensor, device) for tensor in job.tensors):
+        if _are_ready(job.tensors, job.routine.device):
             batches[job.routine].append(job)
         else:
             _run_on_copies(job)
@@ -55,16 +57,20 @@ def run(jobs: Iterable[Job]) -> None:
         routine.run([job.tensors for job in batch], [job.numbers for job in batch])
 
 
-def _is_ready(tensor: torch.Tensor, device: torch.device) -> bool:
-    if type(tensor) is DTensor:
-        return False
-    return tensor.is_contiguous() and tensor.device == device and tensor.data_ptr() != 0  # Wrappers have no address.
+def _are_ready(tensors: Sequence[torch.Tensor], device: torch.device) -> bool:
+    """Whether a kernel can use them as they are. On small tensors, loops in Python would cost more than it does."""
+    return (
+        DTensor not in map(type, tensors)
+        and all(map(torch.Tensor.is_contiguous, tensors))
+        and all(map(torch.Tensor.data_ptr, tensors))  # Wrappers have no address.
+        and all(map(_is_cpu if device == _CPU else lambda tensor: tensor.device == device, tensors))
+    )
 
 
 def _run_on_copies(job: Job) -> None:
     device = job.routine.device
     copies = [
-        tensor if _is_ready(tensor, device) else torch.empty(spec.shape, dtype=spec.dtype, device=device)
+        tensor if _are_ready([tensor], device) else torch.empty(spec.shape, dtype=spec.dtype, device=device)
         for tensor, spec in zip(job.tensors, job.routine.specs)
     ]
     pairs = [(i, tensor, copy) for i, (tensor, copy) in enumerate(zip(job.tensors, copies)) if copy is not tensor]

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -19,11 +20,13 @@ from ..formats.whole import WHOLE
 from ..transforms._options import WIDTHS
 from . import _jobs, _peers, _saved
 from ._base import Base, Group, State, checked, evaluate, mark_written, naming
+from ._options import Entry
 from ._plan import placed
 from ._recipe import Recipe, Store
 
 _NAMES = {"count": _saved.STEP, "count_m2": "slow_step", "mu": "exp_avg", "nu": "exp_avg_sq"}
 _SMALL = 2.0**-30  # stands for every hyperparameter that has no bearing on the formats
+_shape_and_type = operator.attrgetter("shape", "dtype")
 
 
 class Named(Base):
@@ -114,18 +117,23 @@ class Named(Base):
     @torch.no_grad()
     def _step(self, work: Iterable[tuple[Group, Sequence[torch.Tensor]]]) -> None:
         """Everything is checked and compiled before anything is written."""
-        jobs, imported = {}, []
+        jobs, imported, written = {}, {}, []
         for group, params in work:
             recipe, numbers = self._recipe(group)
             for param in params:
                 if param.grad is not None and param.numel():
-                    gradient, store = self._gradient(param), recipe.store(param, self._entries[param].setting)
-                    jobs[param] = store.job([param, *self._tensors(param, store), gradient], numbers)
-                    if param in self._imported:
-                        imported.append((param, gradient, store, numbers))
-        mark_written(jobs)
-        _jobs.run(job for param, job in jobs.items() if param not in self._imported)
-        for arguments in imported:
+                    entry = self._entries[param]
+                    gradient, store = self._gradient(param), recipe.store(param, entry.setting)
+                    job = store.job([param, *self._tensors(param, entry, store), gradient], numbers)
+                    written.append(param)
+                    # By position, so that a parameter that is listed twice is stepped once.
+                    if self._imported and param in self._imported:
+                        imported[entry.position] = param, gradient, store, numbers
+                    else:
+                        jobs[entry.position] = job
+        mark_written(written)
+        _jobs.run(jobs.values())
+        for arguments in imported.values():
             self._step_imported(*arguments)
 
     def _step_imported(self, param: torch.Tensor, gradient: torch.Tensor, store: Store, numbers: list[float]) -> None:
@@ -136,21 +144,19 @@ class Named(Base):
         _jobs.run([exact.job([param, *state.values(), gradient], numbers)])
         self.state[param] = store.holding(_saved.read(state, param), param, entry)
 
-    def _tensors(self, param: torch.Tensor, store: Store) -> list[torch.Tensor]:
+    def _tensors(self, param: torch.Tensor, entry: Entry, store: Store) -> list[torch.Tensor]:
         """The parameter's state: new if it has none, and converted if its group now asks for other formats."""
-        state, entry = self.state[param], self._entries[param]
+        state = self.state[param]
         if not state:
             self._imported.pop(param, None)
             state.update(store.initial(param, entry))
         elif state.keys() != store.specs.keys():
             with naming(entry.name):
                 state = self.state[param] = store.holding(_saved.read(state, param), param, entry)
-        tensors = []
-        for key, spec in store.specs.items():
-            tensor = state[key]
-            if tensor.dtype is not spec.dtype or tensor.shape != spec.shape:
-                spec.check(tensor, f"The state {key!r} of {entry.name!r}")
-            tensors.append(tensor)
+        tensors = list(map(state.__getitem__, store.specs))
+        if list(map(_shape_and_type, tensors)) != store.shapes_and_types:
+            for key, spec in store.specs.items():
+                spec.check(state[key], f"The state {key!r} of {entry.name!r}")
         return tensors
 
     def _check_group(self, group: Group) -> None:

@@ -75,6 +75,7 @@ class Store:
                 keys.update(zip(moment.arrays, moment_keys(self._name(moment.name), storage)))
         keys |= {group[_PATH]: f"{RESIDUAL} {mode}" for mode, group in positions.residuals.items() if group}
         self.specs = {keys[position]: spec for position, spec in enumerate(self.plan.specs)}
+        self.shapes_and_types = [(spec.shape, spec.dtype) for spec in self.plan.specs]
 
     def initial(self, param: torch.Tensor, entry: Entry) -> dict[str, torch.Tensor]:
         state = dict(zip(self.specs, self.plan.initial({_PATH: param}, [param] * len(self.specs), entry.offload)))

@@ -124,7 +124,7 @@ FROM_TORCH = [
 ]
 
 
-@pytest.mark.parametrize(("name", "arguments"), [case[:2] for case in FROM_TORCH])
+@pytest.mark.parametrize(("name", "arguments"), [*(case[:2] for case in FROM_TORCH), ("Muon", {})])
 def test_torchs_state_dicts_load_with_their_hyperparameters(name, arguments, device):
     theirs = getattr(torch.optim, name)(weights(MATRIX, device=device), 0.01, **arguments)
     train(theirs, 20)

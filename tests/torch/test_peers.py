@@ -67,8 +67,17 @@ def test_a_live_peer_with_small_tensors_loads_and_carries_into_jax(package, name
 
 
 def test_loading_needs_none_of_torchaos_classes():
-    moment = lowbit.load(as_file(peer("torchao", "AdamW4bit", MATRIX).state_dict()))["state"][0]["exp_avg"]
-    assert "torchao" not in type(moment).__module__
+    theirs = peer("torchao", "AdamW4bit", MATRIX)
+    registered = torch.serialization.get_safe_globals()  # Importing torchao put its classes there.
+    torch.serialization.clear_safe_globals()
+    try:
+        saved = lowbit.load(as_file(theirs.state_dict()))
+    finally:
+        torch.serialization.add_safe_globals(registered)
+    assert "torchao" not in type(saved["state"][0]["exp_avg"]).__module__
+    ours = lowbit.AdamW(copies(theirs), bits=4)
+    ours.load_state_dict(saved)
+    assert error(next_update(ours, 30), next_update(theirs, 30)) < 1e-3
 
 
 @pytest.mark.parametrize(
