@@ -11,7 +11,7 @@ from . import _trees
 from .formats import EXACT
 from .transforms import QuantizedState, RoundWeightsState, read_moments
 
-_REASONS = {
+REASONS = {
     "full_precision": "full_precision",
     "stable_embedding": "a stable embedding",
     "min_size": "fewer elements than min_size",
@@ -118,7 +118,7 @@ def summary(state: Any) -> Summary:
                 weights[path] = math.prod(moments[0].storage.shape)
                 for moment in moments:
                     format, why = moment.storage.format, moment.storage.why
-                    reason = _REASONS.get(why, why) or ("bits=32" if format == EXACT.name else "")
+                    reason = REASONS.get(why, why) or ("bits=32" if format == EXACT.name else "")
                     rows.append(
                         Row(path, moment.field, format, sum(map(_bytes, moment.arrays)), 4 * weights[path], reason)
                     )

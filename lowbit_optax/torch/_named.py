@@ -14,10 +14,10 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import ParamsT
 
-from .._summary import _REASONS, Row, Summary, summary
+from .._summary import REASONS, Row, Summary, summary
 from ..formats import choose
 from ..formats.whole import WHOLE
-from ..transforms._options import WIDTHS
+from ..transforms import WIDTHS
 from . import _jobs, _peers, _saved
 from ._base import Base, Group, State, checked, evaluate, mark_written, naming
 from ._options import Entry
@@ -91,7 +91,7 @@ class Named(Base):
                 entry = self._entries[param]
                 plan = recipe.store(param, entry.setting).plan
                 part = summary(plan.structure.unflatten(spec.struct for spec in plan.specs))
-                reason = _REASONS.get(entry.reason, "its shards have no room for a block")
+                reason = REASONS.get(entry.reason, "its shards have no room for a block")
                 rows += [
                     row._replace(path=entry.name, reason=reason if row.reason == "full_precision" else row.reason)
                     for row in part.rows

@@ -2,6 +2,7 @@
 
 from ._anyprecision import anyprecision_adamw
 from ._convert import dequantize, import_state
+from ._moments import decode
 from ._optimizers import (
     adagrad,
     adam,
@@ -21,18 +22,21 @@ from ._optimizers import (
     sgd,
     trace,
 )
-from ._options import STABLE_EMBEDDING, Options, by_path
+from ._options import STABLE_EMBEDDING, WIDTHS, Options, by_path
 from ._quantize import quantize
-from ._rounding import RoundWeightsState, round_weights
+from ._rounding import RoundWeightsState, residual_unit, round_weights
 from ._shardings import state_shardings
-from ._state import QuantizedState, read_moments
+from ._state import Moment, QuantizedState, Storage, read_moments
 from ._step import step
 
 __all__ = [
     "STABLE_EMBEDDING",
+    "WIDTHS",
+    "Moment",
     "Options",
     "QuantizedState",
     "RoundWeightsState",
+    "Storage",
     "adagrad",
     "adam",
     "adamw",
@@ -40,6 +44,7 @@ __all__ = [
     "amsgrad",
     "anyprecision_adamw",
     "by_path",
+    "decode",
     "dequantize",
     "import_state",
     "lamb",
@@ -48,6 +53,7 @@ __all__ = [
     "muon",
     "quantize",
     "read_moments",
+    "residual_unit",
     "rmsprop",
     "round_weights",
     "scale_by_adam",

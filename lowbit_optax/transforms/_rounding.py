@@ -135,14 +135,14 @@ class Rounding:
         dtype, weight = weight.dtype, weight.astype(np.float32)
         if self.mode == "stochastic":
             return _rounded(weight + update, dtype, noise) - weight, None
-        update += residual.astype(np.float32) * (1 if self.mode == "kahan" else _residual_unit(weight, dtype))
+        update += residual.astype(np.float32) * (1 if self.mode == "kahan" else residual_unit(weight, dtype))
         target = _rounded(weight + update, dtype, _NEAREST)
         left = update - (target - weight)
         # The residual is dithered too, or a step far below its own precision would still vanish.
         if self.mode == "kahan":
             return target - weight, _rounded(left, self.compensation, noise).astype(self.compensation)
         level = (
-            left / _residual_unit(target, dtype)
+            left / residual_unit(target, dtype)
             + lax.bitcast_convert_type(noise, np.int32).astype(np.float32) * 2.0**-32
         )
         limit = np.float32(_RESIDUAL_LEVELS)
@@ -153,7 +153,7 @@ def _rounded(x: jax.Array, dtype: np.dtype, noise: Any) -> jax.Array:
     return x if dtype == np.float32 else round_to(x, dtype, noise)
 
 
-def _residual_unit(weight: jax.Array, dtype: np.dtype) -> jax.Array:
+def residual_unit(weight: jax.Array, dtype: np.dtype) -> jax.Array:
     info = jnp.finfo(dtype)
     octave = lax.bitcast_convert_type(lax.bitcast_convert_type(weight, np.int32) & 0x7F800000, np.float32)
     # The floor keeps the unit a normal float32, which no device flushes to zero.
