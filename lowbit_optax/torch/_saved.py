@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from .. import transforms
 from ..blocks import Layout
 from ..formats import EXACT
-from ..transforms import Moment, Options, Storage, decode, residual_unit
+from ..transforms import Moment, Options, Storage, decode
 from ._tensors import Spec, jax_dtype, on_host, to_jax, to_torch, whole
 
 DITHER, STEP, RESIDUAL = "dither_step", "step", "residual"
@@ -77,7 +78,7 @@ def read(state: Mapping[str, Any], weight: torch.Tensor) -> Values:
 def residual_unit(weight: torch.Tensor) -> torch.Tensor:
     """What one level of a one-byte residual is worth beside each weight."""
     with on_host():
-        return to_torch(residual_unit(to_jax(weight.float().cpu()), jax_dtype(weight.dtype)))
+        return to_torch(transforms.residual_unit(to_jax(weight.float().cpu()), jax_dtype(weight.dtype)))
 
 
 def residual_from_float(residual: torch.Tensor, spec: Spec, weight: torch.Tensor) -> torch.Tensor:
