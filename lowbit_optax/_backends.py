@@ -74,7 +74,7 @@ def _types(*operands: Any, program: Program, layouts: Sequence[Layout], implemen
 
 def _lower_for(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     # The arrays are one device's by now, whatever mesh their types came with.
-    avals = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
+    avals = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]  # type: ignore[attr-defined]
     return mlir.lower_fun(functools.partial(_lower, platform))(ctx.replace(avals_in=avals), *operands, **params)
 
 
