@@ -21,7 +21,7 @@ test-core: .venv/dev-ready
 
 bench: .venv/dev-ready
 	$(BIN)/python -m benchmarks.speed
-	$(BIN)/python -m benchmarks.fidelity
+	$(BIN)/python -m benchmarks.fidelity scratch
 
 bench-table: .venv/dev-ready
 	$(BIN)/python -m benchmarks.speed_table
@@ -30,6 +30,7 @@ sweep: .venv/dev-ready
 	$(BIN)/python -m benchmarks.optax_sweep
 
 evidence: .venv/dev-ready
+	$(BIN)/python -m benchmarks.fidelity
 	$(BIN)/python -m benchmarks.training
 
 $(BIN)/python:
