@@ -15,15 +15,22 @@ def arrays(shapes, seed):
 
 def in_jax(tx, shapes, interface="step", dtype="float32"):
     import jax
-    import optax
-
-    import lowbit_optax as lowbit
 
     params, grads = (
         {f"w{i}": jax.numpy.array(x, dtype) for i, x in enumerate(arrays(shapes, seed))} for seed in (0, 1)
     )
     if interface == "nnx":
         return _in_nnx(tx, params, grads)
+    return stepping(tx, params, lambda _, grads: grads, grads, interface)
+
+
+def stepping(tx, params, gradient, data, interface):
+    """Steps on `gradient(params, data)`, in one jit."""
+    import jax
+    import optax
+
+    import lowbit_optax as lowbit
+
     if interface == "linen":
         from flax.training.train_state import TrainState
 
@@ -32,9 +39,10 @@ def in_jax(tx, shapes, interface="step", dtype="float32"):
         carry = params, tx.init(params)
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def advance(carry, grads):
+    def advance(carry, data):
         if interface == "linen":
-            return carry.apply_gradients(grads=grads)
+            return carry.apply_gradients(grads=gradient(carry.params, data))
+        grads = gradient(carry[0], data)
         if interface == "step":
             return lowbit.step(tx, grads, carry[1], carry[0])
         updates, state = tx.update(grads, carry[1], carry[0])
@@ -42,10 +50,10 @@ def in_jax(tx, shapes, interface="step", dtype="float32"):
 
     def run():
         nonlocal carry
-        carry = advance(carry, grads)
+        carry = advance(carry, data)
         jax.tree.leaves(carry)[0].block_until_ready()  # All of a call's results become ready together.
 
-    run.temporaries = lambda: advance.lower(carry, grads).compile().memory_analysis().temp_size_in_bytes
+    run.temporaries = lambda: advance.lower(carry, data).compile().memory_analysis().temp_size_in_bytes
     return run
 
 

@@ -9,13 +9,15 @@ import gc
 import math
 
 import jax
+import numpy as np
 import optax
 import optax.contrib
 import torch
 
 import lowbit_optax as lowbit
-from benchmarks.speed_runners import in_jax, in_torch, race
+from benchmarks.speed_runners import in_jax, in_torch, race, stepping
 from benchmarks.speed_shapes import MODELS
+from examples.transformer import Transformer
 
 RULES = {name: {} for name in ("adamw", "ademamix", "amsgrad", "lion", "rmsprop", "adagrad", "lamb", "lars")}
 RULES |= {"sgd": {"momentum": 0.9}, "muon": {}}
@@ -24,18 +26,20 @@ RULES |= {"sgd": {"momentum": 0.9}, "muon": {}}
 def row(label, model, ours, theirs, interface="step", dtype="float32"):
     """Optax's side always has float32 weights, since with 16-bit weights it would keep 16-bit state."""
     shapes = MODELS[model]
+    gc.collect()
     if interface == "torch":
         runs = in_torch(ours, shapes, dtype), in_torch(theirs, shapes)
     else:
         runs = in_jax(ours, shapes, interface, dtype), in_jax(theirs, shapes, interface.replace("step", "update"))
-    weights = sum(map(math.prod, shapes))
+    compare(label, runs, sum(map(math.prod, shapes)))
+
+
+def compare(label, runs, weights):
     first, later = race(runs)
     spare = ", ".join(f"{run.temporaries() / weights:.2f}" for run in runs if hasattr(run, "temporaries"))
     times = f"{later[0] / weights * 1e9:.2f}, {later[1] / weights * 1e9:.2f}"
     print(f"| {label} | {times} | {later[0] / later[1]:.2f} | {first[0]:.1f}, {first[1]:.1f} | {spare} |", flush=True)
-    del runs
     jax.clear_caches()
-    gc.collect()
 
 
 def optimizers():
@@ -66,6 +70,26 @@ def interfaces():
         row(f"torch, {dtype}, against torch's fused", "medium", lowbit.torch.AdamW, fused, "torch", dtype)
 
 
+def training():
+    """Whole training steps on 8 tokens, so that the optimizer is most of each."""
+    model, batch = Transformer(width=768, layers=4), np.arange(9)[None]
+    params = jax.jit(model.init)(jax.random.key(0), batch[:, :-1])["params"]
+    for label, first in (("adamw", optax.identity()), ("clip, then adamw", optax.clip_by_global_norm(1.0))):
+        for interface in ("step", "update"):
+            sides = (lowbit.adamw(1e-3), interface), (optax.adamw(1e-3), "update")
+            runs = [
+                stepping(
+                    optax.chain(first, tx),
+                    jax.tree.map(jax.numpy.copy, params),
+                    lambda params, x: jax.grad(model.loss)(params, x),
+                    batch,
+                    how,
+                )
+                for tx, how in sides
+            ]
+            compare(f"{label}, {interface}", runs, optax.tree.size(params))
+
+
 def models():
     for model in ("resnet50", "embedding", "small", "tiny", "medium x10"):
         row(model, model, lowbit.adamw(1e-3), optax.adamw(1e-3))
@@ -79,7 +103,7 @@ def limit():
 
 
 def main():
-    tables = {table.__name__: table for table in (optimizers, formats, interfaces, models)}
+    tables = {table.__name__: table for table in (optimizers, formats, interfaces, training, models)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(tables), help=f"of {', '.join(tables)}")
     for name in parser.parse_args().tables:

@@ -43,6 +43,23 @@ def test_every_format_and_rounding_works_in_place(bits, mode):
     assert temporaries(lowbit.adamw(1e-3, bits=bits, weight_rounding=mode), dtype="bfloat16") < 0.1
 
 
+@pytest.mark.parametrize("clip", [optax.identity(), optax.clip_by_global_norm(1.0)], ids=["plain", "clipped"])
+def test_beside_a_backward_pass_only_one_leafs_updates_are_added_to_what_optax_needs(clip):
+    params = [jax.ShapeDtypeStruct((1024, 1024), jnp.float32)] * 8
+
+    def loss(params, x):
+        for weight in params:
+            x = jnp.tanh(x @ weight)
+        return x.sum()
+
+    def needs(tx):
+        step = jax.jit(lambda p, s, x: lowbit.step(tx, jax.grad(loss)(p, x), s, p), donate_argnums=(0, 1))
+        compiled = step.lower(params, jax.eval_shape(tx.init, params), jnp.ones((4, 1024))).compile()
+        return compiled.memory_analysis().temp_size_in_bytes / 2**23
+
+    assert needs(optax.chain(clip, lowbit.adamw(1e-3))) <= needs(optax.chain(clip, optax.adamw(1e-3))) + 4 / len(params)
+
+
 def test_more_than_2_to_the_32_elements():
     assert temporaries(lowbit.adamw(1e-3), (2**17, 2**16)) < 0.1
 

@@ -44,7 +44,7 @@ def fuse(function: Callable[..., Any], *, takes_gradients: bool = False) -> Call
         graph, arrays, structure = traced(*args)
         # To write over an array that the caller keeps, XLA would first copy it. An eager caller keeps them all.
         kept = len(jax.tree.leaves(args[0])) if takes_gradients else 0
-        spare = tuple(isinstance(x, jax.core.Tracer) and (i >= kept or _is_computed(x)) for i, x in enumerate(arrays))
+        spare = tuple(isinstance(x, jax.core.Tracer) and (i >= kept or is_computed(x)) for i, x in enumerate(arrays))
         return structure.unflatten(_run(graph, spare, [*arrays, *graph.captured.values()]))
 
     return fused
@@ -83,9 +83,9 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | jax.ShapeDtypeStruct)
 
 
-def _is_computed(tracer: jax.core.Tracer) -> bool:
-    """Whether it is the result of an operation, and not an argument of the function being traced."""
-    return not isinstance(tracer, DynamicJaxprTracer) or tracer.parent is not None
+def is_computed(array: Any) -> bool:
+    """Whether it is the result of an operation in the function being traced, and not an argument of it."""
+    return isinstance(array, DynamicJaxprTracer) and array.parent is not None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
