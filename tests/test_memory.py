@@ -60,6 +60,14 @@ def test_beside_a_backward_pass_only_one_leafs_updates_are_added_to_what_optax_n
     assert needs(optax.chain(clip, lowbit.adamw(1e-3))) <= needs(optax.chain(clip, optax.adamw(1e-3))) + 4 / len(params)
 
 
+def test_muon_rounds_16_bit_weights_in_its_kernel():
+    text = compiled_step(lowbit.muon(1e-3), (256, 512), "bfloat16").as_text()
+    assert "u32[256,512]" not in text
+    assert any(
+        "bf16[256,512]" in line.partition("custom-call(")[0] for line in text.splitlines() if "lowbit_optax_" in line
+    )
+
+
 def test_more_than_2_to_the_32_elements():
     assert temporaries(lowbit.adamw(1e-3), (2**17, 2**16)) < 0.1
 

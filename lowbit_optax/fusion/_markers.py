@@ -41,10 +41,12 @@ def _marker(name: str) -> Primitive:
 decode_p, encode_p, index_p, noise_p, move_p = map(_marker, ("decode", "encode", "index", "noise", "move"))
 
 
-def decode(codec: Codec, layout: Layout, stored: Encoded, implementation: str | None) -> list[jax.Array]:
-    """The float32 moments that `stored` holds."""
+def decode(codec: Codec, layout: Layout, stored: Encoded, path: str, implementation: str | None) -> list[jax.Array]:
+    """The float32 moments that `stored` holds for the parameter at `path`."""
     avals = tuple(jax.typeof(codes).update(shape=layout.shape, dtype=np.dtype(np.float32)) for codes in stored.codes)
-    return decode_p.bind(*stored.arrays, codec=codec, layout=layout, implementation=implementation, avals=avals)
+    return decode_p.bind(
+        *stored.arrays, codec=codec, layout=layout, path=path, implementation=implementation, avals=avals
+    )
 
 
 def encode(
@@ -75,10 +77,10 @@ def flat_index(like: jax.Array) -> jax.Array:
     return index + lax.axis_index(axes).astype(np.uint32) * np.uint32(like.size % 2**32) if axes else index
 
 
-def noise(like: jax.Array, step: jax.Array, salt: int) -> jax.Array:
-    """The dither for each element of `like`. Leaves that differ only in `salt` share a kernel."""
+def noise(like: jax.Array, step: jax.Array, salt: int, path: str) -> jax.Array:
+    """The dither for each element of `like`. What uses it joins any kernel of the parameter at `path`."""
     index = flat_index(like)
-    return noise_p.bind(index, step, np.uint32(salt), avals=(jax.typeof(index),))[0]
+    return noise_p.bind(index, step, np.uint32(salt), path=path, avals=(jax.typeof(index),))[0]
 
 
 def move(array: jax.Array, space: Any) -> jax.Array:
@@ -101,6 +103,6 @@ def _index(*, avals: Any) -> list[jax.Array]:
 IN_XLA: dict[Primitive, Callable[..., Sequence[jax.Array]]] = {
     decode_p: lambda *arrays, avals, **_: arrays[: len(avals)],
     index_p: _index,
-    noise_p: lambda *operands, avals: [dither(*map(jnp.asarray, operands))],
+    noise_p: lambda *operands, **_: [dither(*map(jnp.asarray, operands))],
     move_p: lambda array, *, space, avals: [jax.device_put(array, space)],
 }

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..formats import EXACT
 from ._graph import Graph, Node
-from ._markers import decode_p, encode_p, move_p
+from ._markers import decode_p, encode_p, move_p, noise_p
 from ._translate import is_elementwise
 
 
@@ -33,6 +33,7 @@ class Regions:
         self.coded: set[int] = set()
         self._regions: dict[int, int] = {}
         self._merged: dict[int, int] = {}
+        self._decoded: dict[tuple[str, tuple[int, ...]], int] = {}
         for position, node in enumerate(graph.nodes):
             self._visit(position, node)
 
@@ -55,6 +56,8 @@ class Regions:
     def _visit(self, position: int, node: Node) -> None:
         encodings = max((self.time(value).encodings for value in node.inputs), default=0)
         region = position if node.primitive is decode_p else self._join(position, node, encodings)
+        if node.primitive is decode_p:
+            self._decoded[node.params["path"], node.params["layout"].shape] = node.outputs[0]
         times = [Time(encodings)]
         for value in node.inputs:
             time, source = self.time(value), self.of(value)
@@ -70,7 +73,10 @@ class Regions:
         if not self.elementwise[position] and node.primitive is not encode_p:
             return None
         region = position if node.primitive is encode_p else None
-        for value in node.inputs:
+        sources = node.inputs
+        if node.primitive is noise_p:  # Weights are rounded in the kernel even when XLA computes their update.
+            sources += (self._decoded.get((node.params["path"], node.params["avals"][0].shape), sources[0]),)
+        for value in sources:
             other = None if self.is_encoded(value) else self.of(value)
             if other is None or other == region or self.times[other].encodings != encodings:
                 continue

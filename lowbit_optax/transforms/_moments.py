@@ -81,7 +81,8 @@ class Parameter:
 
     def load(self) -> dict[str, jax.Array]:
         """The float32 moments, by their paths in the wrapped optimizer's state."""
-        decoded = fusion.decode(self.codec, self.layout, self.stored, self.options.implementation) if self.coded else []
+        path, implementation = self.moments[0].path, self.options.implementation
+        decoded = fusion.decode(self.codec, self.layout, self.stored, path, implementation) if self.coded else []
         values = {moment.place: value for moment, value in zip(self.coded, decoded)}
         for moment in self.moments:
             if whole := WHOLE.get(moment.storage.format):

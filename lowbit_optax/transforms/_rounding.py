@@ -101,7 +101,7 @@ class Rounding:
         carried = dict(residuals.get(self._key, {}))
         for path in paths:
             old = on_device(jax.tree.leaves(carried[path])[0], self.offload) if carried else None
-            noise = fusion.noise(weights[path], step, salt(path + " weight"))
+            noise = fusion.noise(weights[path], step, salt(path + " weight"), path)
             new[path], residual = self._round(weights[path], new[path].astype(np.float32), old, noise)
             if residual is not None:
                 carried[path] = _trees.with_leaves(carried[path], [at_rest(residual, self.offload)])

@@ -46,6 +46,11 @@ def test_the_default_is_stochastic_and_nearest_is_optax():
     assert np.all(decayed(lowbit.adamw(1e-3, weight_decay=0.1, weight_rounding="nearest")) == 1)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_muons_weight_decay_does_not_vanish(mode):
+    assert decayed(lowbit.muon(1e-3, weight_decay=0.1, weight_rounding=mode)).mean() == pytest.approx(0.905, abs=0.002)
+
+
 def test_anyprecision_decays_through_the_compensation():
     tx = lowbit.anyprecision_adamw(1e-3, weight_decay=0.1, use_kahan_summation=True)
     np.testing.assert_allclose(decayed(tx), 0.905, atol=0.004)
