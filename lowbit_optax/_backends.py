@@ -19,13 +19,16 @@ _run_p = Primitive("lowbit_optax_kernel")
 _run_p.multiple_results = True
 
 
-def run(program: Program, leaves: Sequence[Leaf], implementation: str | None) -> list[list[jax.Array]]:
-    """Runs the leaves on one device. Returns each one's outputs, in the shapes that the ports name."""
-    layouts = tuple(leaf.layout for leaf in leaves)
-    if not program.blockwise:  # One long row has the fewest short blocks.
-        layouts = tuple(layout._replace(axes=len(layout.shape)) for layout in layouts)
+def run(
+    program: Program, leaves: Sequence[Leaf], implementation: str | None, after: Sequence[jax.Array] = ()
+) -> list[list[jax.Array]]:
+    """Runs the leaves on one device. Returns each one's outputs, in the shapes that the ports name.
+
+    Only the CPU kernel waits for `after`. The other compilers find a good order by themselves.
+    """
+    layouts = tuple(program.cut(leaf.layout) for leaf in leaves)
     operands = [x for leaf in leaves for x in leaf.operands]
-    outputs = _run_p.bind(*operands, program=program, layouts=layouts, implementation=implementation)
+    outputs = _run_p.bind(*operands, *after, program=program, layouts=layouts, implementation=implementation)
     return regroup(outputs, len(leaves))
 
 
@@ -35,9 +38,12 @@ def regroup(items: Sequence[Any], groups: int) -> list[list[Any]]:
     return [list(items[i * length : (i + 1) * length]) for i in range(groups)]
 
 
-def _choose(platform: str | None, implementation: str | None) -> Callable[..., list[list[jax.Array]]]:
+def _choose(
+    platform: str | None, implementation: str | None, after: Sequence[jax.Array] = ()
+) -> Callable[..., list[list[jax.Array]]]:
+    on_cpu = functools.partial(cpu.run, after=after)
     offered: dict[str | None, dict[str | None, Callable[..., list[list[jax.Array]]]]] = {
-        "cpu": {None: cpu.run, "cpu": cpu.run, "pallas": pallas.interpret, "triton": triton.interpret},
+        "cpu": {None: on_cpu, "cpu": on_cpu, "pallas": pallas.interpret, "triton": triton.interpret},
         "cuda": {None: _trial.run, "xla": _chunks.run, "pallas": pallas.run, "triton": triton.run},
         "rocm": {None: _chunks.run, "xla": _chunks.run},
         "tpu": {"pallas": pallas.run_tpu},
@@ -50,9 +56,10 @@ def _choose(platform: str | None, implementation: str | None) -> Callable[..., l
 def _lower(
     platform: str | None, *operands: jax.Array, program: Program, layouts: Sequence[Layout], implementation: str | None
 ) -> list[jax.Array]:
-    leaves = list(map(Leaf, layouts, regroup(operands, len(layouts))))
+    count = len(layouts) * len(program.inputs)
+    leaves = list(map(Leaf, layouts, regroup(operands[:count], len(layouts))))
     try:
-        outputs = _choose(platform, implementation)(program, leaves)
+        outputs = _choose(platform, implementation, operands[count:])(program, leaves)
     except UnsupportedError as error:
         if implementation is not None:
             raise
@@ -63,7 +70,8 @@ def _lower(
 
 @_run_p.def_abstract_eval
 def _types(*operands: Any, program: Program, layouts: Sequence[Layout], implementation: str | None) -> list[Any]:
-    kind = jax.sharding.ManualAxisType(varying=frozenset().union(*(x.manual_axis_type.varying for x in operands)))
+    read = operands[: len(layouts) * len(program.inputs)]
+    kind = jax.sharding.ManualAxisType(varying=frozenset().union(*(x.manual_axis_type.varying for x in read)))
     sharding = operands[0].sharding.update(spec=jax.P()) if operands[0].sharding.mesh.manual_axes else None
     return [
         jax.core.ShapedArray(port.shape(layout), port.dtype, sharding=sharding, manual_axis_type=kind)

@@ -11,32 +11,39 @@ from .blocks import Layout, Leaf, Program
 
 
 def launch(
-    program: Program, leaves: Sequence[Leaf], wanted: Sequence[Sequence[Any]], implementation: str | None
+    program: Program,
+    leaves: Sequence[Leaf],
+    wanted: Sequence[Sequence[Any]],
+    implementation: str | None,
+    after: Sequence[jax.Array],
 ) -> list[list[jax.Array]]:
-    """Runs `program` on each leaf. `wanted` has the type of each output, or of a total that is to be made of it."""
+    """Runs `program` on each leaf.
+
+    `wanted` has the type of each output, or of a total that is to be made of it. On a single CPU device the kernel
+    waits for the arrays in `after`.
+    """
     layouts = tuple(leaf.layout for leaf in leaves)
     operands = [list(leaf.operands) for leaf in leaves]
+    after = [] if _shards.may_be_split(operands) else list(after)
     with jax.disable_jit(False):  # A kernel exists only in a compiled program.
-        return _launch(program, layouts, tuple(map(tuple, wanted)), implementation, operands)
+        return _launch(program, layouts, tuple(map(tuple, wanted)), implementation, operands, after)
 
 
 # Leaves of one shape are traced and lowered once.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _launch(
-    program: Program, layouts: tuple[Layout, ...], wanted: Any, implementation: str | None, operands: Any
+    program: Program, layouts: tuple[Layout, ...], wanted: Any, implementation: str | None, operands: Any, after: Any
 ) -> list[list[jax.Array]]:
-    def in_xla(operands: Any) -> list[list[jax.Array]]:
+    def in_xla(operands: Any, after: Any) -> list[list[jax.Array]]:
         return xla.run(program, list(map(Leaf, layouts, operands)))
 
     @jax.custom_jvp
     @jax.custom_batching.sequential_vmap
-    def in_kernel(operands: Any) -> list[list[jax.Array]]:
+    def in_kernel(operands: Any, after: Any) -> list[list[jax.Array]]:
         leaves = list(map(Leaf, layouts, operands))
         if _shards.may_be_split(operands):
             return _shards.run(program, leaves, implementation)
-        return _backends.run(program, leaves, implementation)
+        return _backends.run(program, leaves, implementation, after)
 
     in_kernel.defjvp(lambda primals, tangents: jax.jvp(in_xla, primals, tangents))
-    outputs = _shards.without_explicit_axes(in_kernel, wanted)(operands)
-    # Inside shard_map a shard may pack along another axis than the whole array does.
-    return [[x.reshape(aval.shape or x.shape) for x, aval in zip(*pair)] for pair in zip(outputs, wanted)]
+    return _shards.without_explicit_axes(lambda operands: in_kernel(operands, after), wanted)(operands)

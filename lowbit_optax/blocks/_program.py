@@ -136,6 +136,10 @@ class Program:
         """Whether the result depends on where in the array a block is."""
         return any(op.name == "start" for op in self.ops)
 
+    def cut(self, layout: Layout) -> Layout:
+        """The layout to run an array in. Where blocks mean nothing, one long row has the fewest short ones."""
+        return layout if self.blockwise else layout._replace(axes=len(layout.shape))
+
     def given_starts(self) -> "Program":
         """This program reading each block's position from one more input, as a shard of a larger array must."""
         port = Port(Kind.BLOCK, np.dtype(np.uint32))

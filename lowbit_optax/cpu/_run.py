@@ -21,8 +21,8 @@ _CHUNK = 2**16
 ARGUMENT, RESULT, ADDRESS = range(3)
 
 
-def run(program: Program, leaves: Sequence[Leaf]) -> list[list[jax.Array]]:
-    """Runs all the leaves in one call. Returns each one's outputs, in the shapes that the ports name."""
+def run(program: Program, leaves: Sequence[Leaf], after: Sequence[jax.Array] = ()) -> list[list[jax.Array]]:
+    """Runs all the leaves in one call, once `after` is ready. Returns each one's outputs, in the ports' shapes."""
     arguments: list[jax.Array] = []
     results: list[jax.ShapeDtypeStruct] = []
     aliases, slots = {}, []
@@ -34,7 +34,7 @@ def run(program: Program, leaves: Sequence[Leaf]) -> list[list[jax.Array]]:
         slots.append([(ARGUMENT, i) for i in range(first, len(arguments))])
         slots[-1] += [(RESULT, i) for i in range(first_result, len(results))]
     target, table = prepare(program, [leaf.layout for leaf in leaves], slots)
-    outputs = iter(jax.ffi.ffi_call(target, results, input_output_aliases=aliases)(*arguments, table=table))
+    outputs = iter(jax.ffi.ffi_call(target, results, input_output_aliases=aliases)(*arguments, *after, table=table))
     return [[next(outputs) for _ in program.outputs] for _ in leaves]
 
 

@@ -41,6 +41,11 @@ class Format:
         return np.dtype(np.uint8 if self.bits <= 8 else np.uint16)
 
     @property
+    def per_byte(self) -> int:
+        """How many codes are packed into one stored item."""
+        return max(8 // self.bits, 1)
+
+    @property
     def scaled(self) -> bool:
         """Whether each block has an int32 scale word."""
         return True

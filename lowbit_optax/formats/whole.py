@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lowbit_optax.formats.base import Format, Noise, clamp
-from lowbit_optax.formats.dither import centred
+from .base import Format, Noise, clamp
+from .dither import centred
 
 
 @dataclasses.dataclass(frozen=True)

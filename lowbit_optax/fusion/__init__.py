@@ -1,9 +1,9 @@
 """From a traced update to block programs, and the XLA operations between them."""
 
-from ._fuse import execute, fuse, is_computed, is_fusing, trace
+from ._fuse import execute, finish, fuse, trace
 from ._graph import Graph, Node
 from ._markers import Encoded, decode, encode, flat_index, move, noise
-from ._schedule import Launch, Member, Schedule, schedule
+from ._schedule import Launch, Member, Memory, Schedule, schedule
 from ._translate import is_elementwise
 
 __all__ = [
@@ -11,16 +11,16 @@ __all__ = [
     "Graph",
     "Launch",
     "Member",
+    "Memory",
     "Node",
     "Schedule",
     "decode",
     "encode",
     "execute",
+    "finish",
     "flat_index",
     "fuse",
-    "is_computed",
     "is_elementwise",
-    "is_fusing",
     "move",
     "noise",
     "schedule",

@@ -3,7 +3,6 @@
 import collections
 import contextvars
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,19 +11,19 @@ import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import get_opaque_trace_state
-from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from .._dispatch import launch
-from ..blocks import REDUCTIONS, Kind, Leaf
+from ..blocks import REDUCTIONS, Leaf
 from ._graph import Graph, Node
 from ._markers import IN_XLA
-from ._schedule import Launch, Schedule, schedule
+from ._readers import is_computed, waits
+from ._schedule import Launch, Memory, Schedule, schedule
 
 _fusing: contextvars.ContextVar[Any] = contextvars.ContextVar("fusing", default=None)
 _graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
 
 
-def is_fusing() -> bool:
+def _is_fusing() -> bool:
     """Whether the caller is being traced by `fuse` itself, and not within a `cond` or `jit` under it."""
     return _fusing.get() == get_opaque_trace_state()
 
@@ -39,13 +38,19 @@ def fuse(function: Callable[..., Any], *, takes_gradients: bool = False) -> Call
     traced = trace(function)
 
     def fused(*args: Any) -> Any:
-        if is_fusing():
+        if _is_fusing():
             return function(*args)
         graph, arrays, structure = traced(*args)
         # To write over an array that the caller keeps, XLA would first copy it. An eager caller keeps them all.
         kept = len(jax.tree.leaves(args[0])) if takes_gradients else 0
-        spare = tuple(isinstance(x, jax.core.Tracer) and (i >= kept or is_computed(x)) for i, x in enumerate(arrays))
-        return structure.unflatten(_run(graph, spare, [*arrays, *graph.captured.values()]))
+        spare = {
+            old: x
+            for i, (old, x, _) in enumerate(zip(graph.inputs, arrays, graph.outputs))
+            if isinstance(x, jax.core.Tracer) and (i >= kept or is_computed(x))
+        }
+        computed = {value: x for value, x in zip(graph.inputs, arrays) if is_computed(x)}
+        memory = Memory(frozenset(spare), tuple(waits(spare, computed).items()), in_turn=not computed)
+        return structure.unflatten(_run(graph, memory, [*arrays, *graph.captured.values()]))
 
     return fused
 
@@ -83,15 +88,10 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | jax.ShapeDtypeStruct)
 
 
-def is_computed(array: Any) -> bool:
-    """Whether it is the result of an operation in the function being traced, and not an argument of it."""
-    return isinstance(array, DynamicJaxprTracer) and array.parent is not None
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _run(graph: Graph, spare: tuple[bool, ...], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def _run(graph: Graph, memory: Memory, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     values = {**graph.literals, **dict(zip((*graph.inputs, *graph.captured), arrays, strict=True))}
-    execute(graph, schedule(graph, dict(itertools.compress(zip(graph.outputs, graph.inputs), spare))), values)
+    execute(graph, schedule(graph, memory), values)
     return [values[value] for value in graph.outputs]
 
 
@@ -123,10 +123,17 @@ def execute(graph: Graph, plan: Schedule, values: dict[int, Any]) -> None:
 def _launch(graph: Graph, step: Launch, values: Any) -> dict[int, jax.Array]:
     leaves = [Leaf(member.layout, [values[value] for value in member.inputs]) for member in step.members]
     wanted = [[graph.avals[value] for value in member.outputs] for member in step.members]
-    results = {}
-    for member, arrays in zip(step.members, launch(step.program, leaves, wanted, step.implementation)):
-        for value, port, array in zip(member.outputs, step.program.outputs, arrays):
-            name = graph.nodes[graph.producers[value]].name
-            is_total = port.kind == Kind.BLOCK and name in REDUCTIONS
-            results[value] = getattr(lax, name)(array, range(array.ndim)) if is_total else array
-    return results
+    outputs = launch(step.program, leaves, wanted, step.implementation, [values[value] for value in step.after])
+    return {
+        value: finish(graph, value, array)
+        for member, arrays in zip(step.members, outputs)
+        for value, array in zip(member.outputs, arrays)
+    }
+
+
+def finish(graph: Graph, value: int, output: jax.Array) -> jax.Array:
+    """`value` from a kernel's output, which for a whole-array reduction has one term per block."""
+    name = graph.nodes[graph.producers[value]].name
+    total = getattr(lax, name)(output, range(output.ndim)) if name in REDUCTIONS else output
+    # Inside shard_map a shard may pack along another axis than the whole array does.
+    return total.reshape(graph.avals[value].shape)

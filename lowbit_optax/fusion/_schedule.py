@@ -33,9 +33,27 @@ class Member(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """One kernel call. On a CPU it also waits for the values in `after`, which it does not read."""
+
     program: Program
     implementation: str | None
     members: tuple[Member, ...]
+    after: tuple[int, ...] = ()
+
+
+class Memory(NamedTuple):
+    """How the launches are to use memory.
+
+    Attributes:
+        spare: The graph's inputs that the output in the same position may overwrite.
+        waits: Pairs of such an input and the inputs to wait for before overwriting it.
+        in_turn: Whether launches that need new arrays go one after another. XLA's CPU compiler would start them all
+            at once, and so hold every parameter's updates; in turn, each reuses the memory of those before it.
+    """
+
+    spare: frozenset[int] = frozenset()
+    waits: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    in_turn: bool = False
 
 
 class Schedule(NamedTuple):
@@ -52,9 +70,24 @@ class Schedule(NamedTuple):
     stashed: dict[int, int]
 
 
-def schedule(graph: Graph, replaces: dict[int, int]) -> Schedule:
-    """`replaces` maps an output to the input whose memory it may take."""
-    return _Scheduler(graph, replaces).run()
+def schedule(graph: Graph, memory: Memory) -> Schedule:
+    replaces = {new: old for new, old in zip(graph.outputs, graph.inputs) if old in memory.spare}
+    plan = _Scheduler(graph, replaces).run()
+    return plan._replace(steps=list(_with_waits(plan.steps, memory)))
+
+
+def _with_waits(steps: Iterable[Node | Launch], memory: Memory) -> Iterable[Node | Launch]:
+    waits, previous = dict(memory.waits), []
+    for step in steps:
+        if isinstance(step, Launch):
+            ports, aliases = step.program.outputs, dict(step.program.aliases)
+            overwritten = [member.inputs[source] for member in step.members for source in aliases]
+            after = [value for old in overwritten for value in waits.get(old, ())]
+            if memory.in_turn and any(p.kind == Kind.ELEMENT and i not in aliases.values() for i, p in enumerate(ports)):
+                smallest = min(range(len(ports)), key=lambda i: ports[i].kind)
+                after, previous = after + previous, [step.members[0].outputs[smallest]]
+            step = step._replace(after=tuple(dict.fromkeys(after)))
+        yield step
 
 
 @dataclasses.dataclass
@@ -74,7 +107,7 @@ class _Scheduler:
         self.fetched = {
             node.outputs[0]: node.inputs[0] for node in moves if node.params["space"] != jax.memory.Space.Host
         }
-        self.stashed = {node.inputs[0]: node.outputs[0] for node in to_host if self._region(node.inputs[0]) is not None}
+        self.stashed = {node.inputs[0]: node.outputs[0] for node in to_host if self.regions.of(node.inputs[0]) is not None}
         self.before_stash = {after: before for before, after in self.stashed.items()}
         after_fetch = {before: after for after, before in self.fetched.items()}
         self.replaces = {self.before_stash.get(new, new): after_fetch.get(old, old) for new, old in replaces.items()}
@@ -87,7 +120,7 @@ class _Scheduler:
         graph = self.graph
         outputs = [self.before_stash.get(value, value) for value in graph.outputs]
         encoded = [value for node in graph.nodes if node.primitive is encode_p for value in node.outputs]
-        finals = {value: region for value in encoded + outputs if (region := self._region(value)) is not None}
+        finals = {value: region for value in encoded + outputs if (region := self.regions.of(value)) is not None}
         for value, region in finals.items():
             self.last[region] = max(self.last.get(region, Time()), self._time(value))
         for value, region in finals.items():
@@ -105,9 +138,6 @@ class _Scheduler:
         steps += [((time, 1, i), launch) for i, (time, launch) in enumerate(self._launches())]
         return Schedule([step for _, step in sorted(steps, key=lambda pair: pair[0])], self.fetched, self.stashed)
 
-    def _region(self, value: int) -> int | None:
-        return self.regions.of(value)
-
     def _time(self, value: int) -> Time:
         return self.regions.times[self.graph.producers[value]]
 
@@ -116,7 +146,7 @@ class _Scheduler:
         if (node := self.graph.producer(value)) is None:
             return
         source = node.inputs[0] if self._is_total(node) else value
-        region = self._region(source)
+        region = self.regions.of(source)
         if region is not None and source in self.regions.coded:
             self._give(region, self._time(source), value)
         else:
@@ -166,7 +196,7 @@ class _Scheduler:
     def _is_inside(self, region: int, value: int) -> bool:
         if value not in self.graph.producers or self.regions.is_encoded(value):
             return False
-        source = self._region(value)
+        source = self.regions.of(value)
         return source == region or (source is None and self.regions.elementwise[self.graph.producers[value]])
 
     def _operand(self, kernel: _Kernel, region: int, value: int, port: Port | None) -> int:
@@ -199,7 +229,7 @@ class _Scheduler:
 def _stored_ports(node: Node) -> list[Port]:
     """The ports of a parameter's codes, then of its scales."""
     formats = node.params["codec"].formats
-    codes = [Port(Kind.ELEMENT, jax.numpy.dtype(format.dtype), max(8 // format.bits, 1)) for format in formats]
+    codes = [Port(Kind.ELEMENT, jax.numpy.dtype(format.dtype), format.per_byte) for format in formats]
     return codes + [Port(Kind.BLOCK, jax.numpy.dtype("int32")) for format in formats if format.scaled]
 
 

@@ -16,7 +16,7 @@ import torch
 from jax import lax
 
 from .. import cpu, fusion
-from ..blocks import REDUCTIONS, Kind, Layout, Op, Port, Program, UnsupportedError
+from ..blocks import Kind, Layout, Op, Port, Program, UnsupportedError
 from ._tensors import Spec, on_host
 
 _TABLE_SIZE = 2048  # addresses in one call
@@ -36,7 +36,7 @@ class InPlace:
     def __init__(self, function: Callable[..., Any], specs: Sequence[Spec], numbers: int) -> None:
         row = jax.ShapeDtypeStruct((numbers,), np.float32)
         graph, _, _ = fusion.trace(function)([spec.struct for spec in specs], row)
-        plan = fusion.schedule(graph, dict(zip(graph.outputs, graph.inputs)))
+        plan = fusion.schedule(graph, fusion.Memory(spare=frozenset(graph.inputs)))
         launches = [step for step in plan.steps if isinstance(step, fusion.Launch)]
         if plan.fetched or any(launch.implementation not in (None, "cpu") for launch in launches):
             raise UnsupportedError("Only the CPU kernel takes addresses.")
@@ -109,7 +109,7 @@ class _Run:
         results: dict[int, jax.ShapeDtypeStruct] = {}
         ports, layouts = [], []
         for member in launch.members:
-            layout = member.layout if program.blockwise else member.layout._replace(axes=len(member.layout.shape))
+            layout = program.cut(member.layout)
             row: list[Slot] = []
             for value, port in zip(member.inputs, program.inputs):
                 if value not in self.slots:
@@ -124,23 +124,16 @@ class _Run:
             ports.append(row)
             layouts.append(layout)
         for value, array in zip(results, self._call(program, layouts, ports, arguments, list(results.values()))):
-            if name := self._reduction(value):
-                array = getattr(lax, name)(array, range(array.ndim))
-            self.values[value] = array.reshape(self.graph.avals[value].shape)
+            self.values[value] = fusion.finish(self.graph, value, array)
 
     def _may_overwrite(self, program: Program, member: fusion.Member, output: int) -> bool:
         """Whether an output can go straight to its tensor, since nothing else will read what is there."""
         value = member.outputs[output]
-        if value not in self.targets or self._reduction(value):
+        if value not in self.targets or self.graph.is_scalar(value):  # A total comes as a term for each block.
             return False
         old = self.graph.inputs[self.targets[value]]
         is_aliased = old in member.inputs and (member.inputs.index(old), output) in program.aliases
         return self.reads[old] == is_aliased
-
-    def _reduction(self, value: int) -> str | None:
-        """The reduction that makes `value` of the terms that a kernel gives for it, one to a block."""
-        name = self.graph.nodes[self.graph.producers[value]].name
-        return name if name in REDUCTIONS else None
 
     def _bytes(self, value: int) -> Layout:
         aval = self.graph.avals[value]

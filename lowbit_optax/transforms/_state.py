@@ -86,7 +86,7 @@ class Storage(NamedTuple):
         """The arrays that hold it: the one in `inner`, then those in `scales`."""
         types = []
         if codes := self.codes:
-            types.append(jax.ShapeDtypeStruct(layout.codes_shape(max(8 // codes.bits, 1)), codes.dtype))
+            types.append(jax.ShapeDtypeStruct(layout.codes_shape(codes.per_byte), codes.dtype))
             types += [jax.ShapeDtypeStruct(layout.scales_shape, "int32")] * codes.scaled
         if self.format in WHOLE:
             types += [jax.ShapeDtypeStruct(shape, "float32") for shape in WHOLE[self.format].shapes(layout.shape)]

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import optax
 
 from .. import fusion
@@ -29,31 +28,10 @@ def step(tx: optax.GradientTransformation, grads: Any, state: Any, params: Any, 
         >>> tx, params = lowbit.adamw(1e-3), {"w": jnp.ones((64, 128))}
         >>> params, state = lowbit.step(tx, {"w": jnp.ones((64, 128))}, tx.init(params), params)
     """
-    args = params, state, grads, extra, tx.update
-    return _update_and_apply(*args) if _would_copy_weights(*args) else _fused(*args)
+    return _update_and_apply(params, state, grads, extra, tx.update)
 
 
+@fusion.fuse
 def _update_and_apply(params: Any, state: Any, grads: Any, extra: dict[str, Any], update: Any) -> tuple[Any, Any]:
     updates, state = update(grads, state, params, **extra)
     return optax.apply_updates(params, updates), state
-
-
-_fused, _traced = fusion.fuse(_update_and_apply), fusion.trace(_update_and_apply)
-
-
-def _would_copy_weights(params: Any, state: Any, grads: Any, *rest: Any) -> bool:
-    """Whether a backward pass may still have to read a weight when that weight's kernel can run.
-
-    XLA's CPU compiler then copies every weight twice rather than make the kernel wait, which costs more time and
-    memory than a second pass does. A rule that needs all the gradients, as a global norm does, waits by itself.
-    """
-    gradients = jax.tree.leaves(grads)
-    if fusion.is_fusing() or jax.default_backend() != "cpu" or not any(map(fusion.is_computed, gradients)):
-        return False
-    graph, arrays, _ = _traced(params, state, grads, *rest)
-    needed = set(graph.outputs[:1])
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-    unused = {id(array) for value, array in zip(graph.inputs, arrays) if value not in needed}
-    return any(id(gradient) in unused for gradient in gradients)

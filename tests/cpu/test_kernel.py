@@ -15,7 +15,7 @@ from tests import oracle
 
 def programs(tx, params):
     graph, *_ = fusion.trace(lambda p, s, g: lowbit.step(tx, g, s, p))(params, tx.init(params), params)
-    return [step.program for step in fusion.schedule(graph, {}).steps if isinstance(step, fusion.Launch)]
+    return [step.program for step in fusion.schedule(graph, fusion.Memory()).steps if isinstance(step, fusion.Launch)]
 
 
 @pytest.mark.parametrize(
