@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from . import _chunks, _trial, cpu, pallas, triton, xla
-from .blocks import Layout, Leaf, Program, UnsupportedError
+from .blocks import Layout, Leaf, Program, UnsupportedError, without_rows
 
 IMPLEMENTATIONS = ("xla", "cpu", "pallas", "triton")
 
@@ -49,7 +49,7 @@ def _choose(
         "tpu": {"pallas": pallas.run_tpu},
     }
     if back_end := {None: xla.run, "xla": xla.run, **offered.get(platform, {})}.get(implementation):
-        return back_end
+        return back_end if back_end is on_cpu else functools.partial(without_rows, back_end)
     raise UnsupportedError(f"implementation={implementation!r} cannot run on {platform or 'this platform'}.")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from . import _backends, _shards, xla
-from .blocks import Layout, Leaf, Program
+from .blocks import Layout, Leaf, Program, without_rows
 
 
 def launch(
@@ -24,9 +24,8 @@ def launch(
     """
     layouts = tuple(leaf.layout for leaf in leaves)
     operands = [list(leaf.operands) for leaf in leaves]
-    after = [] if _shards.may_be_split(operands) else list(after)
     with jax.disable_jit(False):  # A kernel exists only in a compiled program.
-        return _launch(program, layouts, tuple(map(tuple, wanted)), implementation, operands, after)
+        return _launch(program, layouts, tuple(map(tuple, wanted)), implementation, operands, list(after))
 
 
 # Leaves of one shape are traced and lowered once.
@@ -35,7 +34,7 @@ def _launch(
     program: Program, layouts: tuple[Layout, ...], wanted: Any, implementation: str | None, operands: Any, after: Any
 ) -> list[list[jax.Array]]:
     def in_xla(operands: Any, after: Any) -> list[list[jax.Array]]:
-        return xla.run(program, list(map(Leaf, layouts, operands)))
+        return without_rows(xla.run, program, list(map(Leaf, layouts, operands)))
 
     @jax.custom_jvp
     @jax.custom_batching.sequential_vmap

@@ -1,11 +1,15 @@
 """What the compiled step needs, read from the compiler. Nothing of this size is allocated."""
 
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 
 import lowbit_optax as lowbit
+from tests import oracle
 
 ELEMENTWISE = {
     "adamw": lambda **kw: lowbit.adamw(1e-3, **kw),
@@ -16,6 +20,13 @@ ELEMENTWISE = {
     "rmsprop": lambda **kw: lowbit.rmsprop(1e-3, momentum=0.9, **kw),
     "adagrad": lambda **kw: lowbit.adagrad(1e-3, **kw),
     "chain": lambda **kw: optax.chain(lowbit.scale_by_adam(**kw), optax.scale(-1e-3), lowbit.round_weights()),
+}
+REDUCING = {
+    "lamb": lowbit.lamb(1e-3),
+    "lars": lowbit.lars(1e-3),
+    "clipped": optax.chain(optax.clip_by_global_norm(1), lowbit.adam(1e-3)),
+    "rank1": lowbit.adamw(1e-3, bits="rank1"),
+    "factored": lowbit.adamw(1e-3, bits="factored"),
 }
 
 
@@ -43,21 +54,37 @@ def test_every_format_and_rounding_works_in_place(bits, mode):
     assert temporaries(lowbit.adamw(1e-3, bits=bits, weight_rounding=mode), dtype="bfloat16") < 0.1
 
 
-@pytest.mark.parametrize("clip", [optax.identity(), optax.clip_by_global_norm(1.0)], ids=["plain", "clipped"])
-def test_beside_a_backward_pass_only_one_leafs_updates_are_added_to_what_optax_needs(clip):
-    params = [jax.ShapeDtypeStruct((1024, 1024), jnp.float32)] * 8
+def deep_loss(params, x, layer=lambda x, weight: jnp.tanh(x @ weight)):
+    for weight in params:
+        x = layer(x, weight)
+    return x.sum()
 
-    def loss(params, x):
-        for weight in params:
-            x = jnp.tanh(x @ weight)
-        return x.sum()
 
-    def needs(tx):
-        step = jax.jit(lambda p, s, x: lowbit.step(tx, jax.grad(loss)(p, x), s, p), donate_argnums=(0, 1))
-        compiled = step.lower(params, jax.eval_shape(tx.init, params), jnp.ones((4, 1024))).compile()
-        return compiled.memory_analysis().temp_size_in_bytes / 2**23
+LOSSES = {
+    "plain": deep_loss,
+    "jitted": jax.jit(deep_loss),
+    "checkpointed": functools.partial(deep_loss, layer=jax.checkpoint(lambda x, weight: jnp.tanh(x @ weight))),
+    "transposed": functools.partial(deep_loss, layer=lambda x, weight: x + jax.nn.relu(x @ weight.T)),
+    "branched": lambda params, x: deep_loss(
+        zip(params[::2], params[1::2]), x, lambda x, pair: (x @ pair[0]) * jnp.tanh(x @ pair[1])
+    ),
+}
 
-    assert needs(optax.chain(clip, lowbit.adamw(1e-3))) <= needs(optax.chain(clip, optax.adamw(1e-3))) + 4 / len(params)
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_beside_a_backward_pass_no_weight_is_copied(name):
+    tx, params = lowbit.adamw(1e-3), [jax.ShapeDtypeStruct((1024, 1024), jnp.float32)] * 8
+    step = jax.jit(lambda p, s, x: lowbit.step(tx, jax.grad(LOSSES[name])(p, x), s, p), donate_argnums=(0, 1))
+    text = step.lower(params, jax.eval_shape(tx.init, params), jnp.ones((4, 1024))).compile().as_text()
+    assert len(re.findall(r"f32\[1024,1024\]\S*\) custom-call", text)) == len(params)
+    assert not re.findall(r"f32\[1024,1024\]\S* copy\(%?p", text)
+
+
+def test_update_holds_three_leaves_updates_at_once():
+    tx, params = lowbit.adamw(1e-3), [jax.ShapeDtypeStruct((1024, 1024), jnp.float32)] * 16
+    step = jax.jit(lambda p, s, g: oracle.optax_step(tx, g, s, p), donate_argnums=(0, 1))
+    compiled = step.lower(params, jax.eval_shape(tx.init, params), params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 3.1 * 4 * 1024 * 1024
 
 
 def test_muon_rounds_16_bit_weights_in_its_kernel():
@@ -72,21 +99,13 @@ def test_more_than_2_to_the_32_elements():
     assert temporaries(lowbit.adamw(1e-3), (2**17, 2**16)) < 0.1
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs"),
-    [
-        (lowbit.lamb(1e-3), optax.lamb(1e-3)),
-        (lowbit.lars(1e-3), optax.lars(1e-3)),
-        (lowbit.muon(1e-3), optax.contrib.muon(1e-3)),
-        (
-            optax.chain(optax.clip_by_global_norm(1), lowbit.adam(1e-3)),
-            optax.chain(optax.clip_by_global_norm(1), optax.adam(1e-3)),
-        ),
-    ],
-    ids=["lamb", "lars", "muon", "clipped"],
-)
-def test_other_rules_need_no_more_than_under_optax(ours, theirs):
-    assert temporaries(ours) <= max(temporaries(theirs) + 1e-3, 0.1)
+@pytest.mark.parametrize("name", REDUCING)
+def test_reductions_need_no_whole_array(name):
+    assert temporaries(REDUCING[name]) < 0.2
+
+
+def test_muon_needs_no_more_than_under_optax():
+    assert temporaries(lowbit.muon(1e-3)) <= temporaries(optax.contrib.muon(1e-3)) + 1e-3
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,24 @@
 """What every back end is given: a block program, and the arrays to run it on."""
 
 from ._layout import Layout
-from ._program import ELEMENTWISE, REDUCTIONS, Kind, Leaf, Op, Port, Program, UnsupportedError, apply, identity
+from ._program import (
+    ELEMENTWISE,
+    FOLDED_ROWS,
+    REDUCTIONS,
+    Kind,
+    Leaf,
+    Op,
+    Port,
+    Program,
+    UnsupportedError,
+    apply,
+    identity,
+)
+from ._rows import without_rows
 
 __all__ = [
     "ELEMENTWISE",
+    "FOLDED_ROWS",
     "REDUCTIONS",
     "Kind",
     "Layout",
@@ -15,4 +29,5 @@ __all__ = [
     "UnsupportedError",
     "apply",
     "identity",
+    "without_rows",
 ]

@@ -43,6 +43,7 @@ ELEMENTWISE: dict[str, Callable[..., jax.Array]] = {
 }
 # Each reduction, and the elementwise operation that it folds over a block.
 REDUCTIONS = {"reduce_max": "max", "reduce_min": "min", "reduce_sum": "add"}
+FOLDED_ROWS = 64
 
 
 class UnsupportedError(NotImplementedError):
@@ -62,13 +63,20 @@ class Port(NamedTuple):
 
     With `per_byte` above 1 the array holds packed codes, which the program sees one to a uint8. A block of `n`
     elements then takes `h = ceil(n / per_byte)` bytes, and byte `j` holds elements `j, j + h, ...`, low bits first.
+
+    With `rows`, the array has less than a row for each row of elements. "same" is an input of one row, which all read.
+    A key of REDUCTIONS is an output with that reduction of every FOLDED_ROWS rows, column by column.
     """
 
     kind: Kind
     dtype: np.dtype
     per_byte: int = 1
+    rows: str = ""
 
     def shape(self, layout: Layout) -> tuple[int, ...]:
+        if self.rows:
+            count = 1 if self.rows == "same" else -(-layout.rows // FOLDED_ROWS)
+            return (count, *[1] * (len(layout.leading) - 1), *layout.shape[-layout.axes :])
         if self.kind == Kind.ELEMENT:
             return layout.codes_shape(self.per_byte)
         return layout.scales_shape if self.kind == Kind.BLOCK else ()
@@ -129,7 +137,12 @@ class Program:
     @functools.cached_property
     def blockwise(self) -> bool:
         """Whether the result depends on where the blocks end."""
-        return any(port.kind == Kind.BLOCK or port.per_byte > 1 for port in self.inputs + self.outputs)
+        return self.rowwise or any(port.kind == Kind.BLOCK or port.per_byte > 1 for port in self.inputs + self.outputs)
+
+    @functools.cached_property
+    def rowwise(self) -> bool:
+        """Whether any port has `rows`."""
+        return any(port.rows for port in self.inputs + self.outputs)
 
     @functools.cached_property
     def positional(self) -> bool:

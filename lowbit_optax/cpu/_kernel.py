@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..blocks import REDUCTIONS, Kind, Program, identity
+from ..blocks import FOLDED_ROWS, REDUCTIONS, Kind, Program, identity
 from ._llvm import Function, Value, i64
 from ._packing import pack, unpack
 from ._passes import Pass, products_to_fuse, split
@@ -26,7 +26,7 @@ _I32 = np.dtype(np.int32)
 def generate(program: Program, ragged: bool, width: int) -> str:
     """LLVM IR for `@blocks(arrays, size, columns, first, stop)`, which takes up to `width` elements at a time.
 
-    Unless `ragged`, every block must be full.
+    Unless `ragged`, every block must be full, and no port may have `rows`.
     """
     return _Kernel(program, ragged, width).text()
 
@@ -76,7 +76,7 @@ class _Kernel:
             self._locate()
             self._each_packed(range(len(program.inputs)), unpack)
             passes = split(program)
-            streams = [i for i, port in enumerate(program.inputs) if port.kind == Kind.ELEMENT]
+            streams = [i for i, port in enumerate(program.inputs) if port.kind == Kind.ELEMENT and not port.rows]
             for number, current in enumerate(passes):
                 self._between(current)
                 if (
@@ -94,7 +94,7 @@ class _Kernel:
         """A large new array is fresh from the system, and faulting it in 4 KB at a time takes longer than the step."""
         f, program = self.f, self.program
         for output, port in enumerate(program.outputs):
-            if port.kind != Kind.ELEMENT or output in dict(program.aliases).values():
+            if port.kind != Kind.ELEMENT or port.rows or output in dict(program.aliases).values():
                 continue
             size = f.binary("udiv", f.binary("mul", Value("i64", "%size"), port.dtype.itemsize), port.per_byte)
             is_large = f.let("i1", f"icmp sge {size}, {2 * _HUGE_PAGE}")
@@ -200,7 +200,8 @@ class _Kernel:
             elif op.value in self.unpacked:
                 values[i] = along.load(op.dtype, self.unpacked[op.value], in_batch)
             else:
-                values[i] = along.load(op.dtype, self.arrays[op.value], in_array, mask)
+                index = f.binary("add", block.column, lane) if self.ports[op.value].rows else in_array
+                values[i] = along.load(op.dtype, self.arrays[op.value], index, mask)
             if i in current.saved:
                 along.store(values[i], self.per_element[i], in_batch)
         for i, total in totals.items():
@@ -213,8 +214,19 @@ class _Kernel:
             if port in self.unpacked:
                 value = along.select(mask, value, along.constant(np.uint8(0))) if mask else value
                 along.store(value, self.unpacked[port], in_batch)
+            elif self.ports[port].rows:
+                self._fold(port, value, block, lane, mask)
             else:
                 along.store(value, self.arrays[port], in_array, mask)
+
+    def _fold(self, port: int, value: Value, block: _Block, lane: Value, mask: Value | None) -> None:
+        """Folds a vector into those above it in its group of rows."""
+        f, along, dtype = self.f, self.along, self.ports[port].dtype
+        index = f.binary("add", self._offset(block._replace(row=f.binary("udiv", block.row, FOLDED_ROWS))), lane)
+        above = along.load(dtype, self.arrays[port], index, mask)
+        folded = along.apply(REDUCTIONS[self.ports[port].rows], dtype, dtype, [above, value])
+        is_first = f.let("i1", f"icmp eq {f.binary('urem', block.row, FOLDED_ROWS)}, 0")
+        along.store(along.select(is_first, value, folded), self.arrays[port], index, mask)
 
     def _prefetch(self, block: _Block, lane: Value, inputs: list[int]) -> None:
         """Only the first pass reads memory. Each asks for a share of the next batch, so that the bus never idles."""

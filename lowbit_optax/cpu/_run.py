@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from ..blocks import Layout, Leaf, Program
+from ..blocks import FOLDED_ROWS, Layout, Leaf, Program
 from . import _abi, _llvm
 from ._kernel import generate
 
@@ -47,15 +47,19 @@ def prepare(
     ADDRESS indexes the 64-bit addresses that the call's first argument holds.
     """
     size = sum(layout.size for layout in layouts)
-    per_chunk = min(max(size // 64, _CHUNK), 8 * _CHUNK) // program.block
+    least = min(max(size // 64, _CHUNK), 8 * _CHUNK) // program.block
+    folds = any(port.rows for port in program.outputs)
     rows, chunks = [], 0
     for layout, sources in zip(layouts, slots, strict=True):
         blocks = layout.rows * layout.blocks_per_row
+        together = FOLDED_ROWS * layout.blocks_per_row if folds else 1  # One thread takes all the rows of a fold.
+        per_chunk = max(least // together, 1) * together
         first, chunks = chunks, chunks + -(-blocks // per_chunk)
-        rows += [chunks, first, blocks, layout.columns, layout.size, *(4 * index + source for source, index in sources)]
+        rows += [chunks, first, blocks, layout.columns, layout.size, per_chunk]
+        rows += [4 * index + source for source, index in sources]
     helpers = size // (2 * _CHUNK)
-    table = np.array([len(slots[0]), per_chunk, chunks, helpers, *rows], np.int64)
-    return _register(program, any(layout.tail for layout in layouts)), table
+    table = np.array([len(slots[0]), chunks, helpers, *rows], np.int64)
+    return _register(program, program.rowwise or any(layout.tail for layout in layouts)), table
 
 
 @functools.cache

@@ -2,9 +2,9 @@
 ; A name in brackets is an offset or a constant from XLA's FFI header.
 ;
 ; The call's one attribute is a table of i64:
-;   ports per leaf, blocks per chunk, chunks in all, most helpers worth waking,
+;   ports per leaf, chunks in all, most helpers worth waking,
 ;   then for each leaf: the chunk after its last, its first chunk, its blocks, its columns, its size,
-;   and a slot for each port.
+;   its blocks per chunk, and a slot for each port.
 ; A slot is 4 * index + source: 0 for an argument, 1 for a result, 2 for an address held in argument 0.
 
 ; frame, kernel, table, chunks in all, next chunk, chunks done, threads that hold the job
@@ -57,10 +57,9 @@ entry:
   %kernel = call ptr @pointer(ptr %job, i64 8)
   %table = call ptr @pointer(ptr %job, i64 16)
   %ports = call i64 @item(ptr %table, i64 0)
-  %per_chunk = call i64 @item(ptr %table, i64 1)
   %arrays = alloca ptr, i64 %ports
-  %stride = add i64 %ports, 5
-  %leaves = getelementptr i64, ptr %table, i64 4
+  %stride = add i64 %ports, 6
+  %leaves = getelementptr i64, ptr %table, i64 3
   br label %find
 find:
   %leaf = phi ptr [%leaves, %entry], [%next_leaf, %find]
@@ -70,7 +69,7 @@ find:
   br i1 %found, label %gather, label %find
 gather:
   %port = phi i64 [0, %find], [%next_port, %gather]
-  %slots = getelementptr i64, ptr %leaf, i64 5
+  %slots = getelementptr i64, ptr %leaf, i64 6
   %slot = call i64 @item(ptr %slots, i64 %port)
   %array = call ptr @resolve(ptr %frame, i64 %slot)
   %place = getelementptr ptr, ptr %arrays, i64 %port
@@ -83,6 +82,7 @@ compute:
   %blocks = call i64 @item(ptr %leaf, i64 2)
   %columns = call i64 @item(ptr %leaf, i64 3)
   %size = call i64 @item(ptr %leaf, i64 4)
+  %per_chunk = call i64 @item(ptr %leaf, i64 5)
   %within = sub i64 %chunk, %begin
   %first = mul i64 %within, %per_chunk
   %full = add i64 %first, %per_chunk
@@ -207,8 +207,8 @@ execute:
   %attributes = call ptr @pointer(ptr %frame, i64 [CallFrame.attrs.attrs])
   %attribute = load ptr, ptr %attributes
   %table = call ptr @pointer(ptr %attribute, i64 [Array.data])
-  %chunks = call i64 @item(ptr %table, i64 2)
-  %most = call i64 @item(ptr %table, i64 3)
+  %chunks = call i64 @item(ptr %table, i64 1)
+  %most = call i64 @item(ptr %table, i64 2)
   %job = call ptr @malloc(i64 56)
   store %job { ptr null, ptr null, ptr null, i64 0, i64 0, i64 0, i64 1 }, ptr %job
   call void @put(ptr %job, i64 0, ptr %frame)

@@ -1,6 +1,6 @@
 """From a traced update to block programs, and the XLA operations between them."""
 
-from ._fuse import execute, finish, fuse, trace
+from ._fuse import execute, fill, finish, fuse, trace
 from ._graph import Graph, Node
 from ._markers import Encoded, decode, encode, flat_index, move, noise
 from ._schedule import Launch, Member, Memory, Schedule, schedule
@@ -17,6 +17,7 @@ __all__ = [
     "decode",
     "encode",
     "execute",
+    "fill",
     "finish",
     "flat_index",
     "fuse",

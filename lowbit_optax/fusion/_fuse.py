@@ -3,17 +3,20 @@
 import collections
 import contextvars
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import get_opaque_trace_state
 
 from .._dispatch import launch
-from ..blocks import REDUCTIONS, Leaf
+from .._shards import may_be_split
+from ..blocks import REDUCTIONS, Layout, Leaf, Port
 from ._graph import Graph, Node
 from ._markers import IN_XLA
 from ._readers import is_computed, waits
@@ -49,7 +52,9 @@ def fuse(function: Callable[..., Any], *, takes_gradients: bool = False) -> Call
             if isinstance(x, jax.core.Tracer) and (i >= kept or is_computed(x))
         }
         computed = {value: x for value, x in zip(graph.inputs, arrays) if is_computed(x)}
-        memory = Memory(frozenset(spare), tuple(waits(spare, computed).items()), in_turn=not computed)
+        memory = Memory(frozenset(spare))
+        if jax.default_backend() == "cpu" and not may_be_split(arrays):  # Other compilers need no such help.
+            memory = Memory(memory.spare, tuple(waits(spare, computed).items()), in_turn=not computed, in_kernels=True)
         return structure.unflatten(_run(graph, memory, [*arrays, *graph.captured.values()]))
 
     return fused
@@ -121,7 +126,10 @@ def execute(graph: Graph, plan: Schedule, values: dict[int, Any]) -> None:
 
 
 def _launch(graph: Graph, step: Launch, values: Any) -> dict[int, jax.Array]:
-    leaves = [Leaf(member.layout, [values[value] for value in member.inputs]) for member in step.members]
+    leaves = [
+        Leaf(layout, [fill(port, layout, values[value]) for port, value in zip(step.program.inputs, inputs)])
+        for layout, inputs, _ in step.members
+    ]
     wanted = [[graph.avals[value] for value in member.outputs] for member in step.members]
     outputs = launch(step.program, leaves, wanted, step.implementation, [values[value] for value in step.after])
     return {
@@ -131,9 +139,15 @@ def _launch(graph: Graph, step: Launch, values: Any) -> dict[int, jax.Array]:
     }
 
 
+def fill(port: Port, layout: Layout, array: Any) -> Any:
+    """A kernel's operand from a member's input."""
+    shape = port.shape(layout)
+    return array if np.size(array) == math.prod(shape) else jnp.broadcast_to(array, shape)
+
+
 def finish(graph: Graph, value: int, output: jax.Array) -> jax.Array:
-    """`value` from a kernel's output, which for a whole-array reduction has one term per block."""
-    name = graph.nodes[graph.producers[value]].name
-    total = getattr(lax, name)(output, range(output.ndim)) if name in REDUCTIONS else output
-    # Inside shard_map a shard may pack along another axis than the whole array does.
-    return total.reshape(graph.avals[value].shape)
+    """A member's output from the kernel's, which for a reduction holds terms that have yet to be reduced."""
+    node = graph.nodes[graph.producers[value]]
+    if node.name in REDUCTIONS:
+        return node.bind([output])[0]
+    return output.reshape(graph.avals[value].shape)  # Inside shard_map a shard may pack along another axis.

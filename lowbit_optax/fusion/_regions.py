@@ -2,10 +2,14 @@
 
 from typing import NamedTuple
 
+from ..blocks import REDUCTIONS, Kind, Layout, Port
 from ..formats import EXACT
 from ._graph import Graph, Node
 from ._markers import decode_p, encode_p, move_p, noise_p
-from ._translate import is_elementwise
+from ._translate import F32, is_elementwise
+
+# Below this many elements, a launch costs about as much as the work in it.
+SMALL = 2**18
 
 
 class Time(NamedTuple):
@@ -15,21 +19,41 @@ class Time(NamedTuple):
     passes: int = 0
 
 
+class Setting(NamedTuple):
+    """What a region's kernels run on."""
+
+    layout: Layout
+    implementation: str | None
+
+
 class Regions:
     """Assigns to a region every value that is an elementwise function of decoded state.
 
     A region is named by the position of one of its `decode` or `encode` nodes. Regions that meet are merged.
 
+    With `in_kernels`, kernels also take the broadcasts and reductions that XLA's CPU compiler would write out in full.
+    A reduced value that owes nothing to the state, as in a gradient's norm, then gets a region to itself.
+
     Attributes:
+        settings: For each region, what it runs on.
+        lone: The regions of such reduced values, by value.
         times: For each node, when it can run.
         elementwise: For each node, whether a block program can compute it.
         coded: The values that only a kernel should compute, because their state is not plain float32 on the device.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, in_kernels: bool) -> None:
+        self.graph, self.in_kernels = graph, in_kernels
+        self.settings = {
+            position: Setting(node.params["layout"], node.params["implementation"])
+            for position, node in enumerate(graph.nodes)
+            if node.primitive in (decode_p, encode_p)
+        }
+        self.lone: dict[int, int] = {}
+        quantized = [i for i in self.settings if graph.nodes[i].primitive is decode_p and _is_quantized(graph.nodes[i])]
+        self._by_shape = {self.settings[i].layout.shape: self.settings[i] for i in quantized if in_kernels}
         self.times: list[Time] = []
-        self.elementwise = [is_elementwise(graph, node) for node in graph.nodes]
+        self.elementwise = [is_elementwise(graph, node, in_kernels) for node in graph.nodes]
         self.coded: set[int] = set()
         self._regions: dict[int, int] = {}
         self._merged: dict[int, int] = {}
@@ -53,6 +77,18 @@ class Regions:
         node = self.graph.producer(value)
         return node is not None and node.primitive is encode_p
 
+    def terms(self, node: Node, region: int) -> Port | None:
+        """If `node` is a reduction that the region's kernel can begin, the port for the terms that XLA is left with."""
+        if node.name not in REDUCTIONS or self.is_encoded(node.inputs[0]):
+            return None
+        layout = self.settings[region].layout
+        kept = set(range(len(layout.shape))) - set(node.params["axes"])
+        if self.graph.avals[node.inputs[0]].dtype != F32 or (kept and not self.in_kernels):
+            return None
+        if all(axis < len(layout.leading) for axis in kept):
+            return Port(Kind.BLOCK, F32)
+        return Port(Kind.ELEMENT, F32, rows=node.name) if 0 < len(layout.leading) <= min(kept) else None
+
     def _visit(self, position: int, node: Node) -> None:
         encodings = max((self.time(value).encodings for value in node.inputs), default=0)
         region = position if node.primitive is decode_p else self._join(position, node, encodings)
@@ -61,6 +97,8 @@ class Regions:
         times = [Time(encodings)]
         for value in node.inputs:
             time, source = self.time(value), self.of(value)
+            if source is None and node.name in REDUCTIONS:
+                source = self._lone_region(node, value)
             times.append(time if source in (None, region) else Time(time.encodings, time.passes + 1))
         self.times.append(max(times))
         if region is not None:
@@ -68,30 +106,40 @@ class Regions:
             if self._is_coded(node):
                 self.coded.update(node.outputs)
 
+    def _lone_region(self, node: Node, value: int) -> int | None:
+        region, setting = self.graph.producers.get(value), self._by_shape.get(self.graph.avals[value].shape)
+        if region is None or not self.elementwise[region] or setting is None or setting.layout.size < SMALL:
+            return None
+        self.settings[region] = setting
+        return self.lone.setdefault(value, region) if self.terms(node, region) else None
+
     def _join(self, position: int, node: Node, encodings: int) -> int | None:
         """The region that `node` extends. It must not feed on that region's own encoded results."""
         if not self.elementwise[position] and node.primitive is not encode_p:
             return None
         region = position if node.primitive is encode_p else None
-        sources = node.inputs
+        sources, shape = node.inputs, self.graph.avals[node.outputs[0]].shape
         if node.primitive is noise_p:  # Weights are rounded in the kernel even when XLA computes their update.
-            sources += (self._decoded.get((node.params["path"], node.params["avals"][0].shape), sources[0]),)
+            sources += (self._decoded.get((node.params["path"], shape), sources[0]),)
         for value in sources:
             other = None if self.is_encoded(value) else self.of(value)
             if other is None or other == region or self.times[other].encodings != encodings:
                 continue
+            if node.primitive is not encode_p and self.settings[other].layout.shape != shape:
+                continue
             if region is None:
                 region = other
-            elif all(self._param(region, key) == self._param(other, key) for key in ("layout", "implementation")):
+            elif self.settings[region] == self.settings[other]:
                 self._merged[region], region = other, other
         return region
-
-    def _param(self, region: int, key: str) -> object:
-        return self.graph.nodes[region].params[key]
 
     def _is_coded(self, node: Node) -> bool:
         if node.primitive is not decode_p:
             return node.primitive is encode_p or not self.coded.isdisjoint(node.inputs)
         source = self.graph.producer(node.inputs[0])
         is_offloaded = source is not None and source.primitive is move_p
-        return is_offloaded or any(format != EXACT for format in node.params["codec"].formats)
+        return is_offloaded or _is_quantized(node)
+
+
+def _is_quantized(node: Node) -> bool:
+    return any(format != EXACT for format in node.params["codec"].formats)

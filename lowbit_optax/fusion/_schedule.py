@@ -6,6 +6,7 @@ If XLA needs one of the region's values first, such as a norm, an earlier launch
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,17 +15,17 @@ import jax
 from ..blocks import REDUCTIONS, Kind, Layout, Port, Program
 from ._graph import Graph, Node
 from ._markers import decode_p, encode_p, move_p, noise_p
-from ._regions import Regions, Time
-from ._translate import F32, Builder
+from ._regions import SMALL, Regions, Time
+from ._translate import Builder
 
 # Leaves under SMALL elements share launches. A large one goes alone, so that its gradient can be freed at once.
-SMALL, GROUP = 2**18, 32
+GROUP = 32
 
 
 class Member(NamedTuple):
     """One leaf's part in a launch: the graph's values for each of the program's ports.
 
-    An output may be the result of a whole-array reduction, of which the program gives one term per block.
+    An input may have yet to be broadcast, and an output may be the result of a reduction that the program only begins.
     """
 
     layout: Layout
@@ -49,11 +50,13 @@ class Memory(NamedTuple):
         waits: Pairs of such an input and the inputs to wait for before overwriting it.
         in_turn: Whether launches that need new arrays go one after another. XLA's CPU compiler would start them all
             at once, and so hold every parameter's updates; in turn, each reuses the memory of those before it.
+        in_kernels: Whether kernels take the broadcasts and reductions around them, as `Regions` describes.
     """
 
     spare: frozenset[int] = frozenset()
     waits: tuple[tuple[int, tuple[int, ...]], ...] = ()
     in_turn: bool = False
+    in_kernels: bool = False
 
 
 class Schedule(NamedTuple):
@@ -72,18 +75,20 @@ class Schedule(NamedTuple):
 
 def schedule(graph: Graph, memory: Memory) -> Schedule:
     replaces = {new: old for new, old in zip(graph.outputs, graph.inputs) if old in memory.spare}
-    plan = _Scheduler(graph, replaces).run()
+    plan = _Scheduler(Regions(graph, memory.in_kernels), replaces).run()
     return plan._replace(steps=list(_with_waits(plan.steps, memory)))
 
 
 def _with_waits(steps: Iterable[Node | Launch], memory: Memory) -> Iterable[Node | Launch]:
-    waits, previous = dict(memory.waits), []
+    waits = dict(memory.waits)
+    previous: list[int] = []
     for step in steps:
         if isinstance(step, Launch):
             ports, aliases = step.program.outputs, dict(step.program.aliases)
             overwritten = [member.inputs[source] for member in step.members for source in aliases]
             after = [value for old in overwritten for value in waits.get(old, ())]
-            if memory.in_turn and any(p.kind == Kind.ELEMENT and i not in aliases.values() for i, p in enumerate(ports)):
+            allocated = [port.kind for i, port in enumerate(ports) if i not in aliases.values()]
+            if memory.in_turn and Kind.ELEMENT in allocated:
                 smallest = min(range(len(ports)), key=lambda i: ports[i].kind)
                 after, previous = after + previous, [step.members[0].outputs[smallest]]
             step = step._replace(after=tuple(dict.fromkeys(after)))
@@ -100,14 +105,16 @@ class _Kernel:
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, replaces: dict[int, int]) -> None:
-        self.graph, self.regions = graph, Regions(graph)
-        moves = [node for node in graph.nodes if node.primitive is move_p]
+    def __init__(self, regions: Regions, replaces: dict[int, int]) -> None:
+        self.graph, self.regions = regions.graph, regions
+        moves = [node for node in self.graph.nodes if node.primitive is move_p]
         to_host = [node for node in moves if node.params["space"] == jax.memory.Space.Host]
         self.fetched = {
             node.outputs[0]: node.inputs[0] for node in moves if node.params["space"] != jax.memory.Space.Host
         }
-        self.stashed = {node.inputs[0]: node.outputs[0] for node in to_host if self.regions.of(node.inputs[0]) is not None}
+        self.stashed = {
+            node.inputs[0]: node.outputs[0] for node in to_host if self.regions.of(node.inputs[0]) is not None
+        }
         self.before_stash = {after: before for before, after in self.stashed.items()}
         after_fetch = {before: after for after, before in self.fetched.items()}
         self.replaces = {self.before_stash.get(new, new): after_fetch.get(old, old) for new, old in replaces.items()}
@@ -145,9 +152,14 @@ class _Scheduler:
         """Arranges for XLA to hold `value`."""
         if (node := self.graph.producer(value)) is None:
             return
-        source = node.inputs[0] if self._is_total(node) else value
-        region = self.regions.of(source)
-        if region is not None and source in self.regions.coded:
+        regions, source = self.regions, node.inputs[0] if node.name in REDUCTIONS else value
+        region = regions.of(source) if source in regions.coded else regions.lone.get(source)
+        if source in regions.lone:  # A kernel that computes it anyway saves a pass.
+            users = (
+                key[0] for key, kernel in self.kernels.items() if key[1] == self._time(source) and source in kernel.ops
+            )
+            region = next(users, region)
+        if region is not None and (regions.terms(node, region) or value in regions.coded):
             self._give(region, self._time(source), value)
         else:
             self._leave_to_xla(self.graph.producers[value])
@@ -156,18 +168,12 @@ class _Scheduler:
         self.in_xla.add(position)
         self.wanted += self.graph.nodes[position].inputs
 
-    def _is_total(self, node: Node) -> bool:
-        """Whether `node` reduces a whole float32 array that a kernel computes."""
-        if node.name not in REDUCTIONS or self.regions.is_encoded(node.inputs[0]):
-            return False
-        return self.graph.avals[node.outputs[0]].shape == () and self.graph.avals[node.inputs[0]].dtype == F32
-
     def _give(self, region: int, time: Time, value: int) -> None:
         """Makes `value` an output of the region's launch at `time`."""
         kernel, node = self.kernels[region, time], self.graph.nodes[self.graph.producers[value]]
-        if self._is_total(node):
-            terms = kernel.builder.op(node.name, [self._compute(kernel, region, node.inputs[0])])
-            kernel.results[value] = terms, Port(Kind.BLOCK, F32)
+        if port := self.regions.terms(node, region):
+            reduced = self._compute(kernel, region, node.inputs[0])
+            kernel.results[value] = reduced if port.rows else kernel.builder.op(node.name, [reduced]), port
         elif node.primitive is encode_p:
             self._translate(kernel, region, [self.graph.producers[value]])
             kernel.results[value] = kernel.ops[value], _stored_ports(node)[node.outputs.index(value)]
@@ -196,8 +202,10 @@ class _Scheduler:
     def _is_inside(self, region: int, value: int) -> bool:
         if value not in self.graph.producers or self.regions.is_encoded(value):
             return False
-        source = self.regions.of(value)
-        return source == region or (source is None and self.regions.elementwise[self.graph.producers[value]])
+        if (source := self.regions.of(value)) is not None:
+            return source == region
+        is_whole = self.graph.avals[value].shape == self.regions.settings[region].layout.shape
+        return is_whole and self.regions.elementwise[self.graph.producers[value]]
 
     def _operand(self, kernel: _Kernel, region: int, value: int, port: Port | None) -> int:
         dtype = self.graph.avals[value].dtype
@@ -206,24 +214,32 @@ class _Scheduler:
         if port is None and value in self.graph.literals:
             return kernel.builder.constant(self.graph.literals[value], dtype)
         self.wanted.append(self.fetched.get(value, value))
-        return kernel.builder.input(
-            port or Port(Kind.SCALAR if self.graph.is_scalar(value) else Kind.ELEMENT, dtype), value
-        )
+        layout = self.regions.settings[region].layout
+        return kernel.builder.input(port or _input_port(self.graph.avals[value], layout), value)
 
     def _launches(self) -> Iterable[tuple[Time, Launch]]:
         groups: dict[tuple[Any, ...], list[Member]] = collections.defaultdict(list)
         for (region, time), kernel in self.kernels.items():
-            params = self.graph.nodes[region].params
-            layout, is_last = params["layout"], time == self.last.get(region)
+            (layout, implementation), is_last = self.regions.settings[region], time == self.last.get(region)
             results = [(*result, self.replaces.get(v) if is_last else None) for v, result in kernel.results.items()]
             program, inputs = kernel.builder.finish(layout.block, results)
             # Offloaded leaves go one at a time, to bound what the device holds.
             is_alone = layout.size >= SMALL or not self.fetched.keys().isdisjoint(inputs)
             member = Member(layout, tuple(inputs), tuple(kernel.results))
-            groups[time, program, params["implementation"], region if is_alone else None].append(member)
+            groups[time, program, implementation, region if is_alone else None].append(member)
         for (time, program, implementation, _), members in groups.items():
             for first in range(0, len(members), GROUP):
                 yield time, Launch(program, implementation, tuple(members[first : first + GROUP]))
+
+
+def _input_port(aval: Any, layout: Layout) -> Port:
+    """The smallest port that an array can be broadcast to."""
+    if aval.size == 1:
+        return Port(Kind.SCALAR, aval.dtype)
+    if aval.size < layout.size and math.prod(aval.shape[-layout.axes :]) == 1:
+        return Port(Kind.BLOCK, aval.dtype)
+    is_one_row = aval.size < layout.size and layout.leading and math.prod(aval.shape[: -layout.axes]) == 1
+    return Port(Kind.ELEMENT, aval.dtype, rows="same" if is_one_row else "")
 
 
 def _stored_ports(node: Node) -> list[Port]:

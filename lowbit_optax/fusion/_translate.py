@@ -22,8 +22,11 @@ _IDENTITIES = {"broadcast_in_dim", "copy", "copy_p", "pvary", "reshard", "stop_g
 _REWRITTEN = {"square", "integer_pow", "sign", "clamp", "is_finite"}
 
 
-def is_elementwise(graph: Graph, node: Node) -> bool:
-    """Whether a block program can compute `node`, given its scalar inputs and those of its own shape."""
+def is_elementwise(graph: Graph, node: Node, broadcasts: bool = False) -> bool:
+    """Whether a block program can compute `node`, given its scalar inputs and those of its own shape.
+
+    With `broadcasts`, an input may also have length 1 along some axes.
+    """
     if node.primitive in (index_p, noise_p):
         return True
     if len(node.outputs) != 1 or node.effectful or graph.is_scalar(node.outputs[0]):
@@ -31,7 +34,10 @@ def is_elementwise(graph: Graph, node: Node) -> bool:
     name, result = node.name, graph.avals[node.outputs[0]]
     if name not in ELEMENTWISE.keys() | _IDENTITIES | _REWRITTEN | {"convert_element_type", "bitcast_convert_type"}:
         return False
-    if not all(graph.is_scalar(value) or graph.avals[value].shape == result.shape for value in node.inputs):
+    shapes = [graph.avals[value].shape for value in node.inputs if not graph.is_scalar(value)]
+    if not all(shape == result.shape or (broadcasts and len(shape) == result.ndim) for shape in shapes):
+        return False
+    if (axes := list(node.params.get("broadcast_dimensions", ()))) != sorted(axes):
         return False
     dtypes = [graph.avals[value].dtype for value in node.inputs]
     if name == "convert_element_type" or name in _IDENTITIES:

@@ -16,7 +16,7 @@ import torch
 from jax import lax
 
 from .. import cpu, fusion
-from ..blocks import Kind, Layout, Op, Port, Program, UnsupportedError
+from ..blocks import REDUCTIONS, Kind, Layout, Op, Port, Program, UnsupportedError
 from ._tensors import Spec, on_host
 
 _TABLE_SIZE = 2048  # addresses in one call
@@ -36,7 +36,7 @@ class InPlace:
     def __init__(self, function: Callable[..., Any], specs: Sequence[Spec], numbers: int) -> None:
         row = jax.ShapeDtypeStruct((numbers,), np.float32)
         graph, _, _ = fusion.trace(function)([spec.struct for spec in specs], row)
-        plan = fusion.schedule(graph, fusion.Memory(spare=frozenset(graph.inputs)))
+        plan = fusion.schedule(graph, fusion.Memory(spare=frozenset(graph.inputs), in_kernels=True))
         launches = [step for step in plan.steps if isinstance(step, fusion.Launch)]
         if plan.fetched or any(launch.implementation not in (None, "cpu") for launch in launches):
             raise UnsupportedError("Only the CPU kernel takes addresses.")
@@ -112,9 +112,12 @@ class _Run:
             layout = program.cut(member.layout)
             row: list[Slot] = []
             for value, port in zip(member.inputs, program.inputs):
-                if value not in self.slots:
-                    arguments.append(jnp.asarray(self.values[value], port.dtype))
-                row.append((cpu.ADDRESS, self.slots[value]) if value in self.slots else (cpu.ARGUMENT, len(arguments)))
+                if value in self.slots and self.graph.avals[value].size == math.prod(port.shape(layout)):
+                    row.append((cpu.ADDRESS, self.slots[value]))
+                    continue
+                self._load([value])
+                arguments.append(fusion.fill(port, member.layout, jnp.asarray(self.values[value], port.dtype)))
+                row.append((cpu.ARGUMENT, len(arguments)))
             for position, (value, port) in enumerate(zip(member.outputs, program.outputs)):
                 if self._may_overwrite(program, member, position):
                     self.slots[value] = self.targets[value]
@@ -129,7 +132,7 @@ class _Run:
     def _may_overwrite(self, program: Program, member: fusion.Member, output: int) -> bool:
         """Whether an output can go straight to its tensor, since nothing else will read what is there."""
         value = member.outputs[output]
-        if value not in self.targets or self.graph.is_scalar(value):  # A total comes as a term for each block.
+        if value not in self.targets or self.graph.nodes[self.graph.producers[value]].name in REDUCTIONS:
             return False
         old = self.graph.inputs[self.targets[value]]
         is_aliased = old in member.inputs and (member.inputs.index(old), output) in program.aliases

@@ -20,7 +20,7 @@ def on_card(monkeypatch):
 
     def install(kernel):
         calls = []
-        monkeypatch.setattr(cpu, "run", _trial.run)
+        monkeypatch.setattr(cpu, "run", lambda program, leaves, after: _trial.run(program, leaves))
         monkeypatch.setattr(_trial, "_is_present", lambda device: True)
         monkeypatch.setattr(pallas, "run", lambda program, leaves: calls.append(leaves) or kernel(program, leaves))
         return calls
