@@ -1,4 +1,4 @@
-.PHONY: demo test lint test-core bench bench-table sweep evidence
+.PHONY: demo test test-all lint test-core bench bench-table sweep evidence
 
 PYTHON ?= python3
 BIN = .venv/bin
@@ -9,6 +9,10 @@ demo: .venv/demo-ready
 	$(BIN)/python -m examples.demo $(if $(TEXT),"$(TEXT)")
 
 test: lint test-core test-gpu-kernels
+
+# Every combination of the tests that `make test` only samples.
+test-all:
+	PYTEST_ADDOPTS=--whole-grids $(MAKE) test
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check

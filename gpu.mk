@@ -1,6 +1,6 @@
 # The GPU kernels: their tests without a GPU, and the check on a machine that has one.
 
-.PHONY: test-gpu-kernels test-gpu-grid bench-gpu-code gpu-wheels gpu-check gpu-rehearsal
+.PHONY: test-gpu-kernels bench-gpu-code gpu-wheels gpu-check gpu-rehearsal
 
 UV ?= .venv/bin/uv
 JAX_011 = .venv-jax011
@@ -23,9 +23,6 @@ $(JAX_012)/ready: pyproject.toml gpu.mk | $(UV)
 test-gpu-kernels: $(JAX_011)/ready $(JAX_012)/ready
 	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS)
 	JAX_PLATFORMS=cpu $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS)
-
-test-gpu-grid: $(JAX_011)/ready
-	JAX_PLATFORMS=cpu LOWBIT_OPTAX_WHOLE_GRID=1 $(JAX_011)/bin/python -m pytest -q -n auto tests/gpu/test_lowering.py
 
 bench-gpu-code: $(JAX_011)/ready
 	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m benchmarks.gpu_code

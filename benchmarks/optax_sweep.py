@@ -99,7 +99,11 @@ def fusion(name, tx, params, state):
     graph, *_ = lowbit.fusion.trace(lambda carry, batch: advance(name, tx, carry, batch)[0])(
         (params, state), problem()[2][0]
     )
-    launches = [step for step in lowbit.fusion.schedule(graph, lowbit.fusion.Memory()).steps if isinstance(step, lowbit.fusion.Launch)]
+    launches = [
+        step
+        for step in lowbit.fusion.schedule(graph, lowbit.fusion.Memory()).steps
+        if isinstance(step, lowbit.fusion.Launch)
+    ]
     written = {value for launch in launches for member in launch.members for value in member.outputs}
     if not launches:
         return "no state to store"

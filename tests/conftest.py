@@ -1,7 +1,28 @@
+import collections
+
 import jax
 import pytest
 
 from tests.gpu import needs
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole-grids", action="store_true", help="run every case of the tests that are marked grid")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of each grid, keeps a few cases in which every value of every argument occurs."""
+    grids, dropped = collections.defaultdict(list), set()
+    for item in items:
+        if item.get_closest_marker("grid") and not config.getoption("whole_grids"):
+            grids[item.function].append(item)
+    for cases in grids.values():
+        unseen = {item: {(name, repr(value)) for name, value in item.callspec.params.items()} for item in cases}
+        while unseen and (values := unseen[best := max(unseen, key=lambda item: len(unseen[item]))]):
+            unseen = {item: left - values for item, left in unseen.items() if item is not best}
+        dropped.update(unseen)
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(

@@ -9,6 +9,7 @@ import pytest
 
 import lowbit_optax as lowbit
 from tests import oracle
+from tests.gpu import needs
 
 AWKWARD = {"vector": (4097,), "ragged": (9, 457), "kernel": (3, 3, 48, 11), "small": (7,)}
 ONE = {"w": (16, 256)}
@@ -23,8 +24,11 @@ def one_step(make, implementation, params):
 
 def assert_agrees(make, implementation, params):
     """Rounding may tip a code or a 16-bit weight now and then, and nothing more."""
+    if implementation == "xla":
+        pytest.skip("XLA is the reference here")
     actual, state = one_step(make, implementation, params)
-    expected, reference = one_step(make, None if implementation == "xla" else "xla", params)
+    # XLA compiles slowly on a CPU, so there it vouches for the CPU kernel and that for the rest.
+    expected, reference = one_step(make, "xla" if implementation == "cpu" or needs.ON_GPU else "cpu", params)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, reference)
     for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
         assert np.mean(~np.isclose(oracle.flat(x), oracle.flat(y), rtol=1e-5, atol=1e-6)) < 0.002

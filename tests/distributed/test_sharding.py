@@ -65,6 +65,7 @@ def train_sharded(tx, params, shardings, step=lowbit.step, steps=3):
         ({"bits": 4, "weight_rounding": "residual8"}, "bfloat16", lowbit.step),
     ],
 )
+@pytest.mark.grid
 def test_aligned_shards_need_no_communication(kind, options, dtype, step):
     tx, mesh = lowbit.adamw(0.1, **options), make_mesh(kind)
     # On a mixed mesh JAX drops the Auto axis from any vector that is split along both, under Optax too.
@@ -82,6 +83,7 @@ def test_aligned_shards_need_no_communication(kind, options, dtype, step):
 
 @pytest.mark.parametrize("kind", MESHES)
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.grid
 def test_shards_that_cut_blocks(kind, bits):
     tx = lowbit.adamw(0.1, bits=bits)
     params, shardings = split(CUT, jnp.float32, make_mesh(kind))
@@ -117,6 +119,7 @@ def test_block_size_removes_the_communication(bits):
      optax.chain(optax.clip_by_global_norm(1.0), lowbit.adam(0.1)), optax.MultiSteps(lowbit.adam(0.1), 2)],
     ids=["lamb", "adagrad", "rank1", "factored", "clipped", "MultiSteps"],
 )  # fmt: skip
+@pytest.mark.grid
 def test_other_rules(kind, tx):
     mesh = make_mesh(kind)
     params, shardings = split({"w": ALIGNED["grid"], "v": CUT["768"]}, jnp.float32, mesh)

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import itertools
-import os
 import re
 
 import jax
@@ -18,10 +17,6 @@ WITH_NORMS = ("lamb", "lars", "muon")
 FORMATS = [8, 4, 2, 16, "fp8", "bfloat16"]
 WEIGHTS = [("float32", "stochastic"), ("bfloat16", "stochastic"), ("bfloat16", "kahan"), ("float16", "residual8")]
 WEIGHTS += [("bfloat16", "nearest")]
-# Each optimizer once, and Adam in each format. `make test-gpu-grid` takes every combination.
-GRID = list(zip([*OPTIMIZERS, *["adam"] * len(FORMATS)], itertools.cycle(FORMATS), itertools.cycle(WEIGHTS)))
-if os.environ.get("LOWBIT_OPTAX_WHOLE_GRID"):
-    GRID = list(itertools.product(OPTIMIZERS, FORMATS, WEIGHTS))
 
 
 def lowered(tx, platform="cuda", dtype="float32"):
@@ -39,7 +34,10 @@ def assert_all_in_kernels(text, kernel, has_norms=False):
 
 @needs.pallas
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("name", "bits", "weights"), GRID, ids=str)
+@pytest.mark.grid
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("bits", FORMATS)
+@pytest.mark.parametrize("weights", WEIGHTS, ids=str)
 def test_mosaic_is_the_default_for_cuda(name, bits, weights):
     tx = getattr(lowbit, name)(
         1e-3, bits=bits, weight_rounding=weights[1], **({"momentum": 0.9} if name == "sgd" else {})

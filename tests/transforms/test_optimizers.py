@@ -47,17 +47,13 @@ def reference(name, scheduled):
     return oracle.train(plain(name)(rate(scheduled), **ARGUMENTS[name]), oracle.normal(), 8, oracle.optax_step)[0]
 
 
-def grid():
-    """The whole grid on the kernel. XLA compiles slowly, so it takes one corner for each optimizer and width."""
-    for name, bits in itertools.product(ARGUMENTS, ERRORS):
-        for offload, scheduled in itertools.product([False, True], repeat=2):
-            yield name, bits, offload, scheduled, None
-        yield name, bits, bits == 4, bits == 8, "xla"
-
-
-@pytest.mark.parametrize(("name", "bits", "offload", "scheduled", "backend"), list(grid()))
-def test_follows_optax(name, bits, offload, scheduled, backend):
-    params = oracle.normal()
+@pytest.mark.grid
+@pytest.mark.parametrize("rule", list(itertools.product(ARGUMENTS, ERRORS)), ids=str)
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("scheduled", [False, True])
+@pytest.mark.parametrize("backend", [None, "xla"])
+def test_follows_optax(rule, offload, scheduled, backend):
+    params, (name, bits) = oracle.normal(), rule
     tx = getattr(lowbit, name)(rate(scheduled), **ARGUMENTS[name], bits=bits, offload=offload, implementation=backend)
     actual, state = oracle.train(tx, params, 8)
     assert oracle.error(actual, reference(name, scheduled), params) < (LION_ERRORS if name == "lion" else ERRORS)[bits]

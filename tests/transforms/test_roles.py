@@ -14,12 +14,13 @@ from tests import oracle
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.grid
 @pytest.mark.parametrize("name", optax_sweep.optimizers())
-def test_every_optax_optimizer_still_trains(name):
+@pytest.mark.parametrize(("bits", "factor"), [(8, 1.1), (4, 2.5)])
+def test_every_optax_optimizer_still_trains(name, bits, factor):
     first, expected, *_ = optax_sweep.run(name, None)
     assert expected < 0.8 * first
-    for bits, factor in ((8, 1.1), (4, 2.5)):
-        assert optax_sweep.run(name, bits)[1] < factor * expected + 1e-4 * first
+    assert optax_sweep.run(name, bits)[1] < factor * expected + 1e-4 * first
 
 
 class Own(NamedTuple):
