@@ -61,12 +61,15 @@ def _in_nnx(tx, params, grads):
     import jax
     from flax import nnx
 
-    model, grads = (nnx.Dict({name: nnx.Param(x) for name, x in tree.items()}) for tree in (params, grads))
-    optimizer, grads = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.state(grads)
+    def module(tree):
+        return nnx.Dict({name: nnx.Param(x) for name, x in tree.items()})
+
+    model = module(params)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 
     @nnx.jit(donate_argnums=(0, 1))
     def advance(model, optimizer, grads):
-        optimizer.update(model, grads)
+        optimizer.update(model, nnx.state(module(grads)))  # nnx.jit would copy gradients that came in as variables.
 
     def run():
         advance(model, optimizer, grads)

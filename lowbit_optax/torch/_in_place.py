@@ -42,7 +42,8 @@ class InPlace:
             raise UnsupportedError("Only the CPU kernel takes addresses.")
 
         def run(count: jax.Array, table: jax.Array, rows: jax.Array) -> jax.Array:
-            return lax.fori_loop(0, count, lambda i, _: _Run(graph, plan, table[i], rows[i]).finish(), table[0])
+            # Handing each row back keeps its calls alive. Declaring a side effect would cost JAX's fast dispatch.
+            return lax.fori_loop(0, count, lambda i, t: t.at[i].set(_Run(graph, plan, t[i], rows[i]).finish()), table)
 
         self._shape = max(_TABLE_SIZE // len(specs), 1), len(specs), numbers
         self._run = jax.jit(run)
@@ -149,7 +150,7 @@ class _Run:
             return []
         target, table = cpu.prepare(program, layouts, ports)
         handed_on = jax.ShapeDtypeStruct(self.addresses.shape, self.addresses.dtype)
-        call = jax.ffi.ffi_call(target, [handed_on, *results], input_output_aliases={0: 0}, has_side_effect=True)
+        call = jax.ffi.ffi_call(target, [handed_on, *results], input_output_aliases={0: 0})
         self.addresses, *arrays = call(self.addresses, *arguments, table=table)
         return arrays
 
