@@ -22,7 +22,7 @@ $(JAX_012)/ready: pyproject.toml gpu.mk | $(UV)
 
 test-gpu-kernels: $(JAX_011)/ready $(JAX_012)/ready
 	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS)
-	JAX_PLATFORMS=cpu $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS)
+	JAX_PLATFORMS=cpu $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS) tests/test_memory.py
 
 bench-gpu-code: $(JAX_011)/ready
 	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m benchmarks.gpu_code
