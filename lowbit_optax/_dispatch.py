@@ -19,8 +19,8 @@ def launch(
 ) -> list[list[jax.Array]]:
     """Runs `program` on each leaf.
 
-    `wanted` has the type of each output, or of a total that is to be made of it. On a single CPU device the kernel
-    waits for the arrays in `after`.
+    `wanted` has the type of each output, or of the reduction that is to be made of it. On a single CPU device the
+    kernel waits for the arrays in `after`.
     """
     layouts = tuple(leaf.layout for leaf in leaves)
     operands = [list(leaf.operands) for leaf in leaves]

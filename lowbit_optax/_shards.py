@@ -132,7 +132,7 @@ def _follow(program: Program, layout: Layout, mesh: jax.sharding.Mesh, arrays: S
     """The split to run a leaf under: that of its most divided array, changed only where it would cut a block."""
     ports = program.inputs + program.outputs
     splits = [
-        _split(array.sharding.spec, array.ndim) for port, array in zip(ports, arrays) if port.kind == Kind.ELEMENT
+        split_of(array.sharding.spec, array.ndim) for port, array in zip(ports, arrays) if port.kind == Kind.ELEMENT
     ]
     split = max(splits, key=lambda split: _ways(mesh, sum(split, ())))
     if not program.blockwise:
@@ -166,7 +166,8 @@ def _starts(layout: Layout, local: Layout, split: Split) -> jax.Array:
     return starts
 
 
-def _split(spec: jax.P, rank: int) -> Split:
+def split_of(spec: jax.P, rank: int = 0) -> Split:
+    """A spec as a tuple of mesh axes for each of its entries, and for at least `rank` axes."""
     entries = [*spec, *[None] * (rank - len(spec))]
     return [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries]
 

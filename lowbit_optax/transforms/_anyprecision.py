@@ -15,10 +15,6 @@ from ._rounding import HALVES, Rounding
 _WIDTHS = {"float32": 32, "bfloat16": "bfloat16", "float16": 16}
 
 
-def _build(arguments: dict[str, Any], options: dict[str, Any], initial: dict[str, Any]) -> Any:
-    return _anyprecision_adamw(**arguments)(options)
-
-
 def _anyprecision_adamw(
     learning_rate: optax.ScalarOrSchedule,
     b1: float = 0.9,
@@ -31,7 +27,8 @@ def _anyprecision_adamw(
     variance_dtype: Any = "bfloat16",
     use_kahan_summation: bool = False,
     compensation_buffer_dtype: Any = "bfloat16",
-) -> Any:
+    **options: Any,
+) -> optax.GradientTransformationExtraArgs:
     """AdamW with a type for each part of its state. It also takes the options of `quantize`, but for `bits`.
 
     16-bit moments are dithered, so a bfloat16 variance decays. Weight decay is part of the update, and so goes through
@@ -49,21 +46,17 @@ def _anyprecision_adamw(
     compensation = _name("compensation_buffer_dtype", compensation_buffer_dtype)
     if compensation != "bfloat16" and not use_kahan_summation:
         raise ValueError("compensation_buffer_dtype has no effect without use_kahan_summation=True.")
-
-    def finish(options: dict[str, Any]) -> optax.GradientTransformationExtraArgs:
-        if "bits" in options:
-            raise TypeError("anyprecision_adamw takes momentum_dtype and variance_dtype in place of bits.")
-        if use_kahan_summation and options.get("weight_rounding", "kahan") != "kahan":
-            raise ValueError("use_kahan_summation=True is a weight_rounding of its own. Give only one of them.")
-        bits: Any = 32 if momentum == variance == "float32" else {"mu": _WIDTHS[momentum], "nu": _WIDTHS[variance]}
-        chosen = Options(bits=bits, **options)
-        if use_kahan_summation:
-            rounding = Rounding("kahan", chosen.offload, jnp.dtype(compensation), (*HALVES, np.dtype(np.float32)))
-        else:
-            rounding = Rounding(chosen.weight_rounding or "stochastic", chosen.offload)
-        return wrap(rule, chosen, rounding)
-
-    return finish
+    if "bits" in options:
+        raise TypeError("anyprecision_adamw takes momentum_dtype and variance_dtype in place of bits.")
+    if use_kahan_summation and options.get("weight_rounding", "kahan") != "kahan":
+        raise ValueError("use_kahan_summation=True is a weight_rounding of its own. Give only one of them.")
+    bits: Any = 32 if momentum == variance == "float32" else {"mu": _WIDTHS[momentum], "nu": _WIDTHS[variance]}
+    chosen = Options(bits=bits, **options)
+    if use_kahan_summation:
+        rounding = Rounding("kahan", chosen.offload, jnp.dtype(compensation), (*HALVES, np.dtype(np.float32)))
+    else:
+        rounding = Rounding(chosen.weight_rounding or "stochastic", chosen.offload)
+    return wrap(rule, chosen, rounding)
 
 
 def _name(argument: str, dtype: Any) -> str:
@@ -73,4 +66,6 @@ def _name(argument: str, dtype: Any) -> str:
     return name
 
 
-anyprecision_adamw = with_options(_anyprecision_adamw, _build, complete=True)
+anyprecision_adamw = with_options(
+    _anyprecision_adamw, lambda arguments, options, _: _anyprecision_adamw(**arguments, **options), complete=True
+)

@@ -42,7 +42,7 @@ def with_options(rule: Callable[..., Any], build: Callable[..., Any], *, complet
     for parameter in inspect.signature(rule).parameters.values():
         if parameter.name in _REPLACED_BY_BITS:
             is_past_dtype = True  # What follows goes by keyword, so that a call copied from Optax cannot shift.
-        else:
+        elif parameter.kind != parameter.VAR_KEYWORD:
             parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY) if is_past_dtype else parameter)
     own = inspect.Signature(parameters)
 

@@ -8,14 +8,15 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
+from .._shards import split_of
+
 
 def fit(sharding: Any, shape: tuple[int, ...]) -> Any:
     """A parameter's sharding or spec for an array of its rank, less the mesh axes that do not divide that array."""
     if not isinstance(sharding, NamedSharding):
         return sharding
     spec = []
-    for size, entry in zip(shape, sharding.spec):
-        axes = entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+    for size, axes in zip(shape, split_of(sharding.spec)):
         while size % math.prod(sharding.mesh.shape[axis] for axis in axes):
             axes = axes[:-1]
         spec.append(axes or None)
