@@ -4,7 +4,7 @@ import dataclasses
 import glob
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -91,6 +91,8 @@ def advise(
         raise ValueError("Give max_error or max_bytes, not both.")
     if unsampled := {"rank1", "factored"}.intersection(formats):
         raise ValueError(f"advise cannot measure {unsampled.pop()!r}: it depends on the whole array, not on a sample.")
+    if isinstance(gradients, Mapping):
+        raise TypeError("advise takes the gradients of several steps, as a list or a generator, and not one tree.")
     widths = list(dict.fromkeys([*formats, 32]))
     weights = _trees.by_name(params)
     sizes: dict[str, dict[Width, int]] = {}

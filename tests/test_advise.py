@@ -54,6 +54,10 @@ def test_a_memory_budget_goes_to_the_worst_layer(advice, params):
 
 
 def test_bad_input(params):
+    with pytest.raises(TypeError, match="quantized already"):
+        lowbit.advise(lowbit.adam(1e-3), params, [params, params])
+    with pytest.raises(TypeError, match="not one tree"):
+        lowbit.advise(optax.adam(1e-3), params, params)
     with pytest.raises(ValueError, match="at least two"):
         lowbit.advise(optax.adam(1e-3), params, [params])
     with pytest.raises(ValueError, match="Gradient 1 does not fit the parameters at 'd'"):

@@ -17,7 +17,7 @@ from ._options import Options, Request
 from ._placement import whole_shape
 from ._roles import Role, Update, find_roles
 from ._rounding import HALVES, is_half
-from ._state import Moment, Storage
+from ._state import Moment, Storage, is_quantized
 
 
 class Plan(NamedTuple):
@@ -46,6 +46,7 @@ def like_gradients(params: Any) -> Any:
 def make_plan(inner: optax.GradientTransformation, options: Options, params: Any) -> Plan:
     graph, _, structure = fusion.trace(lambda params: inner.init(widen(params)))(params)
     state = structure.unflatten(_type(graph.avals[value]) for value in graph.outputs)
+    _check_not_quantized(state, like_gradients(params))
     fills = dict(zip(_trees.by_name(state), map(graph.fill, graph.outputs)))
     weights = _trees.by_name(like_gradients(params))
     owners = {_trees.join(name, path): (name, path) for name, path in _follow(state, like_gradients(params))}
@@ -91,6 +92,14 @@ def _follow(state: Any, params: Any) -> Iterator[tuple[str, str]]:
                 if array.dtype == np.float32 and jax.typeof(weight).dtype in (np.float32, *HALVES):
                     yield _trees.name(keys[:cut]), _trees.name(keys[cut:])
                 break
+
+
+def _check_not_quantized(state: Any, params: Any) -> None:
+    """Around an optimizer of ours, with no other state beside it, the options would have nothing to act on."""
+    if any(map(is_quantized, jax.tree.leaves(state, is_leaf=is_quantized))):
+        others = jax.tree.map(lambda node: None if is_quantized(node) else node, state, is_leaf=is_quantized)
+        if not any(_follow(others, params)):
+            raise TypeError("This optimizer's state is quantized already. Pass Optax's own, such as optax.adamw(1e-3).")
 
 
 def _check_fields(requests: Mapping[str, Request], fields: set[str]) -> None:

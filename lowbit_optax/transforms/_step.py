@@ -1,5 +1,6 @@
 """An update and its application in one pass over memory."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import optax
@@ -28,6 +29,8 @@ def step(tx: optax.GradientTransformation, grads: Any, state: Any, params: Any, 
         >>> tx, params = lowbit.adamw(1e-3), {"w": jnp.ones((64, 128))}
         >>> params, state = lowbit.step(tx, {"w": jnp.ones((64, 128))}, tx.init(params), params)
     """
+    if isinstance(tx, Mapping) or not hasattr(tx, "update"):
+        raise TypeError(f"step takes (tx, grads, state, params), but its first argument is a {type(tx).__name__}.")
     return _update_and_apply(params, state, grads, extra, tx.update)
 
 

@@ -212,3 +212,17 @@ def test_optaxs_tree_tools():
 def test_importing_is_light():
     code = "import sys, lowbit_optax; print([m for m in ('torch', 'flax', 'triton') if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_quantize_needs_some_state_that_is_not_quantized_yet():
+    params = oracle.normal()
+    with pytest.raises(TypeError, match="quantized already"):
+        lowbit.quantize(optax.chain(optax.clip(1.0), lowbit.adam(0.1)), bits=4).init(params)
+    actual, _ = oracle.train(lowbit.quantize(optax.chain(lowbit.adam(0.1), optax.ema(0.9))), params)
+    assert oracle.error(actual, oracle.train(optax.chain(optax.adam(0.1), optax.ema(0.9)), params)[0], params) < 0.02
+
+
+def test_step_names_the_order_of_its_arguments():
+    tx, params = lowbit.adam(0.1), oracle.normal()
+    with pytest.raises(TypeError, match="first argument is a dict"):
+        lowbit.step(params, tx.init(params), params, tx)
