@@ -53,13 +53,15 @@ def report(run: str) -> None:
     tensors = recorded(run)
     gradients = np.stack(list(tensors.values()), 1)  # One parameter: no block spans two tensors.
     for b2 in (0.999, 0.95):
-        print(f"\n{run}, b2 = {b2}\n\n| State |", *(f"{name} |" for name in tensors), "Geometric mean |")
-        print("|---" * (len(tensors) + 2) + "|")
+        print(f"\n{run}, b2 = {b2}\n\n| State |", *(f"{name} |" for name in tensors), "Geometric mean | Summed |")
+        print("|---" * (len(tensors) + 3) + "|")
         exact, means = replay(optax.adam(1.0, b2=b2), gradients), {}
         for name, adam in ADAMS.items():
-            errors = list(map(relative_error, adam(gradients, b2).swapaxes(0, 1), exact.swapaxes(0, 1)))
+            updates = adam(gradients, b2)
+            errors = list(map(relative_error, updates.swapaxes(0, 1), exact.swapaxes(0, 1)))
+            summed = scipy.stats.gmean(list(map(relative_error, updates.sum(0), exact.sum(0))))
             means[name] = scipy.stats.gmean(errors)
-            print(f"| {name} |", *(f"{error:.3g} |" for error in [*errors, means[name]]), flush=True)
+            print(f"| {name} |", *(f"{error:.3g} |" for error in [*errors, means[name], summed]), flush=True)
         print("", *(f"{b} / {a}: {means[b] / means[a]:.2f}" for a, b in RIVALS.items()), sep="\n")
 
 

@@ -38,9 +38,9 @@ class Task:
 
 
 TASKS = {
-    "pretraining": Task(workloads.pretraining(batch=16, length=32, width=64), steps=400, seeds=5, first_rate=4e-3),
-    "convolution": Task(workloads.glyph_recognition(batch=32), steps=200, seeds=5, first_rate=2e-3),
-    "finetuning": Task(workloads.last_block_finetuning(batch=2), steps=30, seeds=3, first_rate=5e-4),
+    "pretraining": Task(workloads.pretraining(batch=16, length=32, width=64), steps=2000, seeds=6, first_rate=4e-3),
+    "convolution": Task(workloads.glyph_recognition(batch=32), steps=200, seeds=30, first_rate=2e-3),
+    "finetuning": Task(workloads.last_block_finetuning(batch=2), steps=100, seeds=5, first_rate=5e-4),
 }
 
 
