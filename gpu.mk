@@ -20,9 +20,12 @@ $(JAX_011)/ready: pyproject.toml gpu.mk | $(UV)
 $(JAX_012)/ready: pyproject.toml gpu.mk | $(UV)
 	$(call light_environment,'jax==0.12.*')
 
+# The shared suite takes the GPU back ends on jax 0.11, and the CPU kernel on 0.12.
 test-gpu-kernels: $(JAX_011)/ready $(JAX_012)/ready
-	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS)
-	JAX_PLATFORMS=cpu $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS) tests/test_memory.py
+	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS) \
+		-k 'not (test_backends and cpu)'
+	JAX_PLATFORMS=cpu $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS) tests/test_memory.py \
+		-k 'not (test_backends and pallas)'
 
 bench-gpu-code: $(JAX_011)/ready
 	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m benchmarks.gpu_code

@@ -25,6 +25,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", WRAPPERS)
 @pytest.mark.parametrize("step", [lowbit.step, oracle.optax_step])
 def test_inside_a_wrapper(name, step):
