@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from .. import _trees
 from .._summary import Summary, summary
-from ..transforms import QuantizedState, quantize, round_weights
+from ..transforms import holds_quantized, quantize, round_weights
 from . import _jobs
 from ._base import Base, Group, State, checked, evaluate, mark_written, naming
 from ._options import OPTIONS
@@ -132,7 +132,7 @@ class Optimizer(Base):
         rounding = common.weight_rounding or "stochastic"
         with on_host():
             state = jax.eval_shape(self._transformation.init, {name: spec.struct for name, spec in specs.items()})
-        is_quantized = any(map(_is_quantized, jax.tree.leaves(state, is_leaf=_is_quantized)))
+        is_quantized = holds_quantized(state)
         for option in OPTIONS if is_quantized else ():
             if option not in ("offload", "weight_rounding") and (option in group or option in self._options):
                 raise ValueError(f"The transformation is quantized already. Give {option} to it, not to Optimizer.")
@@ -189,7 +189,3 @@ class _Tree:
                 for key, spec in specs.items():
                     spec.check(state[key], repr(key))
         return [states[owner][key] for owner, key in self.places]
-
-
-def _is_quantized(node: Any) -> bool:
-    return isinstance(node, QuantizedState)

@@ -17,7 +17,7 @@ from ._options import Options, Request
 from ._placement import whole_shape
 from ._roles import Role, Update, find_roles
 from ._rounding import HALVES, is_half
-from ._state import Moment, Storage, is_quantized
+from ._state import Moment, Storage, holds_quantized, is_quantized
 
 
 class Plan(NamedTuple):
@@ -96,7 +96,7 @@ def _follow(state: Any, params: Any) -> Iterator[tuple[str, str]]:
 
 def _check_not_quantized(state: Any, params: Any) -> None:
     """Around an optimizer of ours, with no other state beside it, the options would have nothing to act on."""
-    if any(map(is_quantized, jax.tree.leaves(state, is_leaf=is_quantized))):
+    if holds_quantized(state):
         others = jax.tree.map(lambda node: None if is_quantized(node) else node, state, is_leaf=is_quantized)
         if not any(_follow(others, params)):
             raise TypeError("This optimizer's state is quantized already. Pass Optax's own, such as optax.adamw(1e-3).")

@@ -121,6 +121,10 @@ def is_quantized(node: Any) -> bool:
     return isinstance(node, QuantizedState)
 
 
+def holds_quantized(state: Any) -> bool:
+    return any(map(is_quantized, jax.tree.leaves(state, is_leaf=is_quantized)))
+
+
 def read_moments(state: QuantizedState) -> dict[str, list[Moment]]:
     """The moments of each parameter, by its path."""
     inner = _trees.by_name(state.inner)
