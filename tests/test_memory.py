@@ -80,6 +80,25 @@ def test_beside_a_backward_pass_no_weight_is_copied(name):
     assert not re.findall(r"f32\[1024,1024\]\S* copy\(%?p", text)
 
 
+ONE_MORE = pytest.mark.xfail(
+    jax.__version_info__ >= (0, 12), reason="On jax 0.12 Optax holds one leaf, and step still three.", strict=True
+)
+
+
+@pytest.mark.parametrize(
+    "clip", [pytest.param(optax.identity(), marks=ONE_MORE), optax.clip_by_global_norm(1.0)], ids=["plain", "clipped"]
+)
+def test_beside_a_backward_pass_only_one_leafs_updates_are_added_to_what_optax_needs(clip):
+    params = [jax.ShapeDtypeStruct((1024, 1024), jnp.float32)] * 8
+
+    def needs(tx):
+        step = jax.jit(lambda p, s, x: lowbit.step(tx, jax.grad(deep_loss)(p, x), s, p), donate_argnums=(0, 1))
+        compiled = step.lower(params, jax.eval_shape(tx.init, params), jnp.ones((4, 1024))).compile()
+        return compiled.memory_analysis().temp_size_in_bytes / 2**23
+
+    assert needs(optax.chain(clip, lowbit.adamw(1e-3))) <= needs(optax.chain(clip, optax.adamw(1e-3))) + 4 / len(params)
+
+
 def test_update_holds_three_leaves_updates_at_once():
     tx, params = lowbit.adamw(1e-3), [jax.ShapeDtypeStruct((1024, 1024), jnp.float32)] * 16
     step = jax.jit(lambda p, s, g: oracle.optax_step(tx, g, s, p), donate_argnums=(0, 1))
