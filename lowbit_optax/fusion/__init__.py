@@ -1,13 +1,16 @@
 """From a traced update to block programs, and the XLA operations between them."""
 
-from ._fuse import execute, fill, finish, fuse, trace
+from ._execute import Executor
+from ._fuse import fuse, trace
 from ._graph import Graph, Node
 from ._markers import Encoded, decode, encode, flat_index, move, noise
 from ._schedule import Launch, Member, Memory, Schedule, schedule
-from ._translate import is_elementwise
+from ._translate import Builder, is_elementwise
 
 __all__ = [
+    "Builder",
     "Encoded",
+    "Executor",
     "Graph",
     "Launch",
     "Member",
@@ -16,9 +19,6 @@ __all__ = [
     "Schedule",
     "decode",
     "encode",
-    "execute",
-    "fill",
-    "finish",
     "flat_index",
     "fuse",
     "is_elementwise",

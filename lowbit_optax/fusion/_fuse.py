@@ -1,26 +1,20 @@
 """Traces a function that uses the markers, and runs it as kernels and XLA operations."""
 
-import collections
 import contextvars
 import functools
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import get_opaque_trace_state
 
-from .._dispatch import launch
 from .._shards import may_be_split
-from ..blocks import REDUCTIONS, Layout, Leaf, Port
-from ._graph import Graph, Node
-from ._markers import IN_XLA
+from ._execute import Executor
+from ._graph import Graph
 from ._readers import is_computed, waits
-from ._schedule import Launch, Memory, Schedule, schedule
+from ._schedule import Memory, schedule
 
 _fusing: contextvars.ContextVar[Any] = contextvars.ContextVar("fusing", default=None)
 _graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
@@ -95,59 +89,4 @@ def _is_array(leaf: Any) -> bool:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _run(graph: Graph, memory: Memory, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    values = {**graph.literals, **dict(zip((*graph.inputs, *graph.captured), arrays, strict=True))}
-    execute(graph, schedule(graph, memory), values)
-    return [values[value] for value in graph.outputs]
-
-
-def execute(graph: Graph, plan: Schedule, values: dict[int, Any]) -> None:
-    """Adds to `values` all that the schedule computes from them."""
-    # The last two launches that used host memory. One is written back while the next is fetched.
-    recent: collections.deque[Sequence[int]] = collections.deque(maxlen=2)
-    for step in plan.steps:
-        if isinstance(step, Node):
-            args = [values[value] for value in step.inputs]
-            marker = IN_XLA.get(step.primitive)
-            values.update(zip(step.outputs, marker(*args, **step.params) if marker else step.bind(args)))
-            continue
-        fetched = [value for member in step.members for value in member.inputs if value in plan.fetched]
-        on_host = [values[plan.fetched[value]] for value in fetched]
-        if fetched and len(recent) == 2:
-            on_host, done = lax.optimization_barrier((on_host, [values[value] for value in recent[0]]))
-            values.update(zip(recent[0], done))
-        operands = collections.ChainMap(dict(zip(fetched, jax.device_put(on_host, jax.memory.Space.Device))), values)
-        results = _launch(graph, step, operands)
-        stashed = {
-            plan.stashed[v]: jax.device_put(x, jax.memory.Space.Host) for v, x in results.items() if v in plan.stashed
-        }
-        values.update(results | stashed)
-        if fetched:
-            recent.append(list(stashed or results))
-
-
-def _launch(graph: Graph, step: Launch, values: Any) -> dict[int, jax.Array]:
-    leaves = [
-        Leaf(layout, [fill(port, layout, values[value]) for port, value in zip(step.program.inputs, inputs)])
-        for layout, inputs, _ in step.members
-    ]
-    wanted = [[graph.avals[value] for value in member.outputs] for member in step.members]
-    outputs = launch(step.program, leaves, wanted, step.implementation, [values[value] for value in step.after])
-    return {
-        value: finish(graph, value, array)
-        for member, arrays in zip(step.members, outputs)
-        for value, array in zip(member.outputs, arrays)
-    }
-
-
-def fill(port: Port, layout: Layout, array: Any) -> Any:
-    """A kernel's operand from a member's input."""
-    shape = port.shape(layout)
-    return array if np.size(array) == math.prod(shape) else jnp.broadcast_to(array, shape)
-
-
-def finish(graph: Graph, value: int, output: jax.Array) -> jax.Array:
-    """A member's output from the kernel's, which for a reduction holds terms that have yet to be reduced."""
-    node = graph.nodes[graph.producers[value]]
-    if node.name in REDUCTIONS:
-        return node.bind([output])[0]
-    return output.reshape(graph.avals[value].shape)  # Inside shard_map a shard may pack along another axis.
+    return Executor(graph, schedule(graph, memory), arrays).run()

@@ -4,9 +4,8 @@ The function is compiled once, inside a loop over the rows of a table of address
 of parameters of one shape, whichever of them have gradients.
 """
 
-import collections
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +15,8 @@ import torch
 from jax import lax
 
 from .. import cpu, fusion
-from ..blocks import REDUCTIONS, Kind, Layout, Op, Port, Program, UnsupportedError
+from ..blocks import Kind, Layout, Leaf, Op, Port, Program, UnsupportedError
+from ._places import Place, is_at
 from ._tensors import Spec, on_host
 
 _TABLE_SIZE = 2048  # addresses in one call
@@ -66,82 +66,64 @@ class InPlace:
         np.asarray(done)  # Unlike block_until_ready, Ctrl-C cannot end this wait and free tensors that are in use.
 
 
-class _Run:
-    """Traces one row's work. Each kernel call takes the addresses and hands them on, which fixes their order.
-
-    Attributes:
-        slots: The values that are in torch's memory, and the position of each one's address.
-        values: The values that XLA holds.
-    """
+class _Run(fusion.Executor):
+    """Traces one row's work. Each kernel call takes the addresses and hands them on, which fixes their order."""
 
     def __init__(self, graph: fusion.Graph, plan: fusion.Schedule, addresses: jax.Array, numbers: jax.Array) -> None:
-        self.graph, self.plan, self.addresses = graph, plan, addresses
-        self.slots = {value: slot for slot, value in enumerate(graph.inputs[:-1])}
-        self.targets = {value: slot for slot, value in enumerate(graph.outputs)}
-        self.values = {**graph.literals, **graph.captured, graph.inputs[-1]: numbers}
-        self.reads = collections.Counter([*graph.outputs, *(value for step in plan.steps for value in _inputs(step))])
+        self.addresses = addresses
+        self._tensors = [Place.of(slot, graph.avals[value]) for slot, value in enumerate(graph.inputs[:-1])]
+        self._loaded: dict[Place, jax.Array] = {}
+        super().__init__(graph, plan, [*self._tensors, numbers, *graph.captured.values()])
 
     def finish(self) -> jax.Array:
-        self._load(filter(self.graph.is_scalar, self.graph.inputs))
-        for step in self.plan.steps:
-            if isinstance(step, fusion.Launch):
-                self._launch(step)
-            else:
-                self._load(step.inputs)
-                fusion.execute(self.graph, self.plan._replace(steps=[step]), self.values)
-            self.reads.subtract(_inputs(step))
-        left = {slot: value for slot, value in enumerate(self.graph.outputs) if self.slots.get(value) != slot}
-        self._load(left.values())
-        arguments = [jnp.asarray(self.values[value], self.graph.avals[value].dtype) for value in left.values()]
-        ports = [[(cpu.ARGUMENT, 1 + i), (cpu.ADDRESS, slot)] for i, slot in enumerate(left)]
-        self._call(_COPY, list(map(self._bytes, left.values())), ports, arguments, [])
+        self._load([tensor for tensor in self._tensors if tensor.size == 1])  # in one call
+        left = [(old, new) for old, new in zip(self._tensors, self.run()) if not is_at(new, old)]
+        arguments = [jnp.asarray(new, old.dtype) for (old, _), new in zip(left, self._load([x for _, x in left]))]
+        ports = [[(cpu.ARGUMENT, 1 + i), (cpu.ADDRESS, old.slot)] for i, (old, _) in enumerate(left)]
+        self._call(_COPY, [_bytes(old) for old, _ in left], ports, arguments, [])
         return self.addresses
 
-    def _load(self, values: Iterable[int]) -> None:
-        """Copies to XLA those of `values` that only torch holds."""
-        wanted = [value for value in dict.fromkeys(values) if value not in self.values]
-        ports = [[(cpu.ADDRESS, self.slots[value]), (cpu.RESULT, 1 + i)] for i, value in enumerate(wanted)]
-        types = [jax.ShapeDtypeStruct(self.graph.avals[v].shape, self.graph.avals[v].dtype) for v in wanted]
-        self.values.update(zip(wanted, self._call(_COPY, list(map(self._bytes, wanted)), ports, [], types)))
+    def compute(self, node: fusion.Node, args: Sequence[Any]) -> Sequence[Any]:
+        return super().compute(node, self._load(args))
 
-    def _launch(self, launch: fusion.Launch) -> None:
-        program = launch.program
-        arguments: list[Any] = []
-        results: dict[int, jax.ShapeDtypeStruct] = {}
-        ports, layouts = [], []
-        for member in launch.members:
-            layout = program.cut(member.layout)
-            row: list[Slot] = []
-            for value, port in zip(member.inputs, program.inputs):
-                if value in self.slots and self.graph.avals[value].size == math.prod(port.shape(layout)):
-                    row.append((cpu.ADDRESS, self.slots[value]))
-                    continue
-                self._load([value])
-                arguments.append(fusion.fill(port, member.layout, jnp.asarray(self.values[value], port.dtype)))
-                row.append((cpu.ARGUMENT, len(arguments)))
-            for position, (value, port) in enumerate(zip(member.outputs, program.outputs)):
-                if self._may_overwrite(program, member, position):
-                    self.slots[value] = self.targets[value]
-                else:
-                    results[value] = jax.ShapeDtypeStruct(port.shape(layout), port.dtype)
-                row.append((cpu.ADDRESS, self.slots[value]) if value in self.slots else (cpu.RESULT, len(results)))
-            ports.append(row)
-            layouts.append(layout)
-        for value, array in zip(results, self._call(program, layouts, ports, arguments, list(results.values()))):
-            self.values[value] = fusion.finish(self.graph, value, array)
+    def fill(self, port: Port, layout: Layout, array: Any) -> Any:
+        if isinstance(array, Place) and array.size == math.prod(port.shape(layout)):
+            return array
+        return super().fill(port, layout, jnp.asarray(self._load([array])[0], port.dtype))
 
-    def _may_overwrite(self, program: Program, member: fusion.Member, output: int) -> bool:
-        """Whether an output can go straight to its tensor, since nothing else will read what is there."""
-        value = member.outputs[output]
-        if value not in self.targets or self.graph.nodes[self.graph.producers[value]].name in REDUCTIONS:
-            return False
-        old = self.graph.inputs[self.targets[value]]
-        is_aliased = old in member.inputs and (member.inputs.index(old), output) in program.aliases
-        return self.reads[old] == is_aliased
+    def launch(self, step: fusion.Launch, leaves: Sequence[Leaf]) -> list[list[Any]]:
+        program = step.program
+        layouts = [program.cut(leaf.layout) for leaf in leaves]
+        arguments: list[jax.Array] = []
+        results: list[jax.ShapeDtypeStruct] = []
 
-    def _bytes(self, value: int) -> Layout:
-        aval = self.graph.avals[value]
-        return Layout((math.prod(aval.shape) * aval.dtype.itemsize,), 1, _COPY.block)
+        def slot(x: Any, source: int, passed: list[Any]) -> Slot:
+            if isinstance(x, Place):
+                return cpu.ADDRESS, x.slot
+            passed.append(x)
+            return source, len(passed)
+
+        def output(member: fusion.Member, layout: Layout, number: int) -> Any:
+            port, position = program.outputs[number], self.overwritable(step, member, number)
+            if position is None:
+                return jax.ShapeDtypeStruct(port.shape(layout), port.dtype)
+            return self._tensors[position].overwritten()
+
+        outputs = [[output(*pair, i) for i in range(len(program.outputs))] for pair in zip(step.members, layouts)]
+        ports = [
+            [slot(x, cpu.ARGUMENT, arguments) for x in leaf.operands] + [slot(x, cpu.RESULT, results) for x in written]
+            for leaf, written in zip(leaves, outputs)
+        ]
+        arrays = iter(self._call(program, layouts, ports, arguments, results))
+        return [[x if isinstance(x, Place) else next(arrays) for x in written] for written in outputs]
+
+    def _load(self, arrays: Sequence[Any]) -> list[Any]:
+        """The arrays as XLA's, with copies of those that only torch holds."""
+        wanted = list(dict.fromkeys(x for x in arrays if isinstance(x, Place) and x not in self._loaded))
+        ports = [[(cpu.ADDRESS, x.slot), (cpu.RESULT, 1 + i)] for i, x in enumerate(wanted)]
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in wanted]
+        self._loaded.update(zip(wanted, self._call(_COPY, list(map(_bytes, wanted)), ports, [], types)))
+        return [self._loaded[x] if isinstance(x, Place) else x for x in arrays]
 
     def _call(
         self, program: Program, layouts: list[Layout], ports: list[list[Slot]], arguments: list[Any], results: list[Any]
@@ -155,7 +137,5 @@ class _Run:
         return arrays
 
 
-def _inputs(step: fusion.Node | fusion.Launch) -> Sequence[int]:
-    if isinstance(step, fusion.Launch):
-        return [value for member in step.members for value in member.inputs]
-    return step.inputs
+def _bytes(place: Place) -> Layout:
+    return Layout((place.size * place.dtype.itemsize,), 1, _COPY.block)

@@ -1,21 +1,19 @@
 """Wraps any Optax transformation so that its state is stored in few bits."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from .. import _trees, fusion
+from .. import fusion
 from ..formats import EXACT
-from ._checks import check_gradients, check_storage
 from ._initial import initial_state
-from ._moments import Parameter
 from ._options import Options
-from ._plan import make_plan, widen
+from ._plan import make_plan
 from ._rounding import Rounding, is_half
-from ._state import QuantizedState, is_quantized, read_moments, write_moments
+from ._state import QuantizedState, is_quantized
+from ._update import update_moments
 
 
 def quantize(inner: optax.GradientTransformation, **options: Any) -> optax.GradientTransformationExtraArgs:
@@ -70,28 +68,9 @@ def wrap(
         return initial_state(inner, plan, options, params)._replace(residuals=rounding.init(params))
 
     def advance(grads: Any, state: QuantizedState, params: Any, extra: Any, use_kernels: bool = True) -> Any:
-        moments, gradients = read_moments(state), _trees.by_name(grads)
-        in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
-        check_gradients(moments, grads, params, in_shard_map)
-        sizes = {path: math.prod(group[0].storage.shape) for path, group in moments.items()}
-        check_storage(moments, options.requests(grads, sizes), options.block_size)
-
-        parameters = [
-            Parameter(group, options, gradients[path].shape if in_shard_map else None)
-            for path, group in moments.items()
-            if use_kernels
-        ]
-        old = _trees.by_name(state.inner)
-        for parameter in parameters:
-            old |= parameter.load()
-        updates, new = inner.update(widen(grads), _trees.with_leaves(state.inner, old.values()), widen(params), **extra)
-        new = _trees.with_leaves(new, map(_keep_type, old.values(), jax.tree.leaves(new)))
-        values = _trees.by_name(new)
-        stored = [moment for parameter in parameters for moment in parameter.store(values, state.dither_step)]
+        updates, new = update_moments(inner, options, grads, state, params, extra, use_kernels)
         updates, residuals = rounding.apply(updates, grads, state.residuals, params, state.dither_step)
-        return updates, write_moments(state, new, stored)._replace(
-            dither_step=state.dither_step + 1, residuals=residuals
-        )
+        return updates, new._replace(dither_step=state.dither_step + 1, residuals=residuals)
 
     fused = fusion.fuse(advance, takes_gradients=True)
 
@@ -115,9 +94,3 @@ def _is_plain_optax(options: Options, rounding: Rounding, state: QuantizedState,
     if rounding.mode != "nearest" and any(map(is_half, jax.tree.leaves(weights))):
         return False
     return all(f" format={EXACT.name} " in key for groups in state.scales.values() for key in groups)
-
-
-def _keep_type(old: Any, new: Any) -> Any:
-    """A float64 gradient or hyperparameter must not change the type of the state."""
-    are_floats = all(jnp.issubdtype(jax.typeof(x).dtype, jnp.floating) for x in (old, new))
-    return jnp.asarray(new, jax.typeof(old).dtype) if are_floats else new
