@@ -9,7 +9,6 @@ from jax import Array, lax
 
 MAGNITUDE = 0x7FFFFFFF
 SIGN = -(1 << 31)
-INFINITY = 0x7F800000
 ONE = 0x3F800000
 OCTAVE = 1 << 23  # A positive float's bits are a piecewise-linear logarithm with this step per doubling.
 
@@ -97,4 +96,15 @@ def largest(magnitudes: Array) -> Array:
 
 def is_positive(x: Array) -> Array:
     """Whether `x` is in [2**-126, 2**127): not zero, and clear of both underflow and overflow."""
-    return as_unsigned(as_bits(x) - OCTAVE) < INFINITY - 2 * OCTAVE
+    return as_bits(x) + OCTAVE >= 2 * OCTAVE
+
+
+def positive_range(x: Array) -> tuple[Array, Array]:
+    """The bits of the block's least and greatest value among those that are positive, or zeros if none is.
+
+    Adding to the bits makes all other values wrap around to the losing end, which costs less than selecting.
+    """
+    greatest = jnp.max(as_bits(x) + OCTAVE)
+    least = jnp.min(as_unsigned(as_bits(x) - OCTAVE))
+    high = select(greatest >= 2 * OCTAVE, greatest - OCTAVE, 0)
+    return select(high > 0, as_bits(least) + OCTAVE, 0), high

@@ -5,8 +5,11 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from .base import INFINITY, MAGNITUDE, OCTAVE, ONE, Format, Noise, as_bits, as_float, is_positive, select
-from .dither import centred, round_bits
+from .base import MAGNITUDE, OCTAVE, ONE, Format, Noise, as_bits, as_float, is_positive, positive_range, select
+from .dither import round_bits
+
+_UNIT = 2.0**-32  # Takes a word of noise to [-0.5, 0.5].
+_MARGIN = 1 + 2.0**-18  # On the gap, so that no rounding error takes the least value past the last code.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,26 +41,25 @@ class Logarithmic(Format):
         return as_float(select(codes > 0, bits, 0))
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
-        bits, positive = as_bits(values), is_positive(values)
-        high = jnp.max(select(positive, bits, 0))
-        span = jnp.maximum(high - jnp.min(select(positive, bits, INFINITY)), 0)
-        gap = span.astype(jnp.float32) * (1 / (self.levels - 1)) + 1
-        dropped, dither = 23 - self._mantissa, centred(noise.element)
+        low, high = positive_range(values)
+        gap = (high - low).astype(jnp.float32) * (_MARGIN / (self.levels - 1)) + 1
+        dropped, dither = 23 - self._mantissa, as_bits(noise.element).astype(jnp.float32)
         if self.bits >= 8:
             # A new gap rounds every element afresh, which a slow average piles up. So keep one that nearly fits.
             needed, old = ((as_bits(gap) - ONE) >> dropped) + 1, self._packed_gap(old_scale)
             packed = select((old >= needed) & (old <= needed + 2), old, needed)
             gap = self._unpack(packed).astype(jnp.float32)
-            offset = dither + 1.5
+            offset = dither * _UNIT + 1.5
         else:
             packed = round_bits(as_bits(gap) - ONE, dropped, noise.block) >> dropped
             # Across a gap of octaves, too small a value makes a wild step, too large a one only a short step.
             lean = jnp.minimum(gap * (1 / 16 / OCTAVE), 0.9)
-            offset = dither * (dither * lean + 1) + (1.500001 - lean * 0.25)  # Never under 1, which is zero.
+            # Never under 1, which is zero.
+            offset = dither * (dither * (lean * _UNIT**2) + _UNIT) + (1.500001 - lean * 0.25)
         # Codes count from the exact top, which is dithered on its own: a block that grows or decays as a whole
         # then keeps its codes.
-        place = (high - bits).astype(jnp.float32) * (1 / gap) + offset
-        codes = select(positive, jnp.minimum(place, float(self.levels)), 0.0).astype(jnp.int32)
+        place = (high - as_bits(values)).astype(jnp.float32) * (1 / gap) + offset
+        codes = select(is_positive(values), place, 0.0).astype(jnp.int32)
         return codes, (round_bits(high, self._mantissa + 4, noise.block) << 1) | packed
 
     def _packed_gap(self, scale: Array) -> Array:
