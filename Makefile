@@ -5,8 +5,9 @@ BIN = .venv/bin
 # The version that the figures in docs/ were measured with.
 TORCH = torch==2.13.0
 
-demo: .venv/demo-ready
-	$(BIN)/python -m examples.demo $(if $(TEXT),"$(TEXT)")
+# DEMO_PYTHON names a Python that has the demo's packages already, such as one with JAX for a GPU.
+demo: $(if $(DEMO_PYTHON),,.venv/demo-ready)
+	$(or $(DEMO_PYTHON),$(BIN)/python) -m examples.demo $(DEMO_ARGS) $(if $(TEXT),"$(TEXT)")
 
 test: lint test-core test-gpu-kernels
 

@@ -33,31 +33,36 @@ bench-gpu-code: $(JAX_011)/ready
 GPU_PYTHON ?= python3
 GPU_PLATFORM ?= gpu
 GPU_WHEELS ?= build/gpu-wheels
+GPU_LOGS ?= build/gpu-logs
 GPU_WORKERS ?= 8
-GPU_TEST_SECONDS ?= 200
-GPU_TORCH_TESTS ?= tests/torch -k 'not torch or cuda or several_devices or torchs_stream'
+GPU_TEST_SECONDS ?= 400
+GPU_TORCH_TESTS ?= tests/torch -k 'not torch or cuda or several_devices or torchs_stream or trainer'
 GPU_SITE = build/gpu-site
 GPU_RUN = PYTHONPATH=$(GPU_SITE) PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false
 
-# The peers and jax-triton, to carry to a GPU machine that has no network.
+# The peers, jax-triton and Optax, to carry to a GPU machine that has no network.
 gpu-wheels:
 	python3 -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --dest $(GPU_WHEELS) \
 		--platform manylinux_2_24_x86_64 --platform manylinux_2_28_x86_64 \
-		bitsandbytes==0.51.0 torchao==0.18.0 jax-triton==0.3.1
+		bitsandbytes==0.51.0 torchao==0.18.0 flashoptim==0.1.4 jax-triton==0.3.1 optax==0.2.9
 
-# The timings run even if a test fails, since time on a GPU is dear.
+# Runs the command $(2), keeps all that it prints in $(1).log, and shows the last $(3) lines.
+logged = ($(GPU_RUN) $(2) > $(GPU_LOGS)/$(1).log 2>&1; status=$$?; tail -n $(3) $(GPU_LOGS)/$(1).log; exit $$status)
+
+# Each part runs even if another fails, since time on a GPU is dear. Only the timings have the GPU to themselves.
 gpu-check:
-	$(GPU_RUN) $(GPU_PYTHON) -c "import jax; assert jax.default_backend() == '$(GPU_PLATFORM)', 'JAX sees no GPU'"
+	mkdir -p $(GPU_LOGS)
 	$(if $(wildcard $(GPU_WHEELS)/*.whl),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-compile \
 		--upgrade --target $(GPU_SITE) $(GPU_WHEELS)/*.whl)
-	$(GPU_RUN) timeout --signal INT --kill-after 10 $(GPU_TEST_SECONDS) $(GPU_PYTHON) -m pytest -q -n $(GPU_WORKERS) \
-		--dist worksteal $(GPU_TESTS) $(GPU_TORCH_TESTS); tests=$$?; \
-	$(GPU_RUN) $(GPU_PYTHON) -m benchmarks.gpu $(GPU_BENCH_ARGS) && exit $$tests
+	@$(call logged,versions,$(GPU_PYTHON) -m benchmarks.gpu_versions $(GPU_PLATFORM),20)
+	@$(call logged,demo,make demo DEMO_PYTHON=$(GPU_PYTHON) DEMO_ARGS='--plot $(GPU_LOGS)/demo.png $(DEMO_ARGS)',8) & \
+	$(call logged,tests,timeout --signal INT --kill-after 10 $(GPU_TEST_SECONDS) $(GPU_PYTHON) -m pytest -q \
+		-n $(GPU_WORKERS) --dist worksteal --durations 20 $(GPU_TESTS) $(GPU_TORCH_TESTS),12); tests=$$?; \
+	wait $$!; demo=$$?; \
+	$(call logged,timings,$(GPU_PYTHON) -m benchmarks.gpu $(GPU_BENCH_ARGS),120) && exit $$((tests + demo))
 
-# gpu-check on the CPU and on tiny arrays: once with the kernels' interpreters, and once with torch and the peers.
-REHEARSE = JAX_PLATFORMS=cpu $(MAKE) gpu-check GPU_PLATFORM=cpu GPU_WORKERS=2 GPU_TEST_SECONDS=900
-gpu-rehearsal: $(JAX_011)/ready gpu-wheels
-	$(REHEARSE) GPU_PYTHON=.venv/bin/python GPU_BENCH_ARGS='--tiny --seconds 900 --only torch bitsandbytes torchao' \
-		GPU_TESTS=tests/gpu/test_trial.py
-	$(REHEARSE) GPU_PYTHON=$(JAX_011)/bin/python GPU_BENCH_ARGS='--tiny --seconds 900' \
-		GPU_TORCH_TESTS= GPU_WHEELS=none
+# gpu-check on the CPU and on tiny arrays, with Triton's interpreter in place of the card. FlashOptim needs a real one.
+gpu-rehearsal: .venv/dev-ready gpu-wheels
+	JAX_PLATFORMS=cpu $(MAKE) gpu-check GPU_PLATFORM=cpu GPU_WORKERS=2 GPU_TEST_SECONDS=900 GPU_PYTHON=$(BIN)/python \
+		DEMO_ARGS='--steps 10' GPU_TESTS=tests/gpu/test_trial.py GPU_TORCH_TESTS='tests/torch/test_tr*.py' \
+		GPU_BENCH_ARGS='--tiny --seconds 900 --only torch lowbit-torch optax default xla bitsandbytes torchao'

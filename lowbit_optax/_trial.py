@@ -2,27 +2,24 @@
 
 import concurrent.futures
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.backend import backends, get_default_device
 
-from . import pallas, xla
-from .blocks import Kind, Layout, Leaf, Port, Program, UnsupportedError
+from . import _agreement, pallas, tiles, xla
+from .blocks import Layout, Leaf, Program
 
 
 def run(program: Program, leaves: Sequence[Leaf]) -> list[list[jax.Array]]:
-    """As `pallas.run`, but raises UnsupportedError if the kernel fails its trial on the default device."""
-    outputs = pallas.run(program, leaves)
+    """As `pallas.run`, but raises KernelError if a kernel like this one fails its trial on the default device."""
     device = get_default_device()
     if _is_present(device):
-        plain = len(leaves) == 1 and not leaves[0].layout.tail
-        if fault := _fault(program, plain, device):
-            raise UnsupportedError(f"On first use on {device.device_kind}, the Mosaic GPU kernel {fault}.")
-    return outputs
+        pallas.check_support()
+        layouts = [leaf.layout for leaf in leaves]
+        tail = tiles.Edges.of(program, layouts).typical_tail(program, tiles.choose_tile(program, layouts, narrow=False))
+        _try_once(program, tuple(_agreement.sample_layouts(program.block, tail, len(leaves))), device)
+    return pallas.run(program, leaves)
 
 
 def _is_present(device: jax.Device) -> bool:
@@ -31,54 +28,15 @@ def _is_present(device: jax.Device) -> bool:
 
 
 @functools.cache
-def _fault(program: Program, plain: bool, device: jax.Device) -> str | None:
-    block = program.block
-    shapes = [(32, 4 * block)] if plain else [(21, 2 * block + block // 2 + 1), (19, 3 * block)]
-    layouts = [Layout(shape, 1, block) for shape in shapes]
+def _try_once(program: Program, layouts: tuple[Layout, ...], device: jax.Device) -> None:
+    def kernel(program: Program, leaves: Sequence[Leaf]) -> list[list[jax.Array]]:
+        function = jax.jit(lambda operands: pallas.run(program, list(map(Leaf, layouts, operands))))
+        return jax.device_get(function([leaf.operands for leaf in leaves]))
+
+    def check() -> None:
+        with jax.default_device(device):
+            _agreement.check(f"the Mosaic GPU kernel on {device.device_kind}", kernel, xla.run, program, layouts)
+
     # The caller is in the middle of a trace. A new thread has none, and no mesh.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(_try, program, layouts, device).result()
-
-
-def _try(program: Program, layouts: Sequence[Layout], device: jax.Device) -> str | None:
-    def compiled(back_end: Callable[..., Any]) -> Callable[[Any], Any]:
-        function = jax.jit(lambda operands: back_end(program, list(map(Leaf, layouts, operands))))
-        return lambda operands: jax.device_get(function(jax.device_put(operands, device)))
-
-    random = np.random.default_rng(0)
-    operands = [[_sample(port, layout, random) for port in program.inputs] for layout in layouts]
-    with jax.default_device(device):
-        reference = compiled(xla.run)
-        # Random words are not valid codes and scales. One step from zero makes some that are.
-        for inputs, outputs in zip(operands, reference(operands)):
-            for source, output in program.aliases:
-                if jnp.issubdtype(inputs[source].dtype, np.integer):
-                    inputs[source] = outputs[output]
-        try:
-            results = compiled(pallas.run)(operands)
-        except Exception as error:  # Whatever went wrong, training can go on without the kernel.
-            return f"failed ({type(error).__name__}: {error})"
-        pairs = zip(jax.tree.leaves(results), jax.tree.leaves(reference(operands)))
-        return None if all(agrees(*pair) for pair in pairs) else "disagreed with XLA"
-
-
-def _sample(port: Port, layout: Layout, random: np.random.Generator) -> np.ndarray:
-    if jnp.issubdtype(port.dtype, np.floating):
-        least = -1 if port.kind == Kind.ELEMENT else 0.5
-        return random.uniform(least, 1, port.shape(layout)).astype(port.dtype)
-    return np.full(port.shape(layout), port.kind == Kind.SCALAR, port.dtype)
-
-
-def agrees(actual: np.ndarray, expected: np.ndarray) -> bool:
-    """Whether two results differ by no more than fused multiplies and approximate roots explain.
-
-    Those move a float32, or a scale word that holds one, by a few last bits. Now and then that tips a rounding,
-    which moves a code or a 16-bit float to its neighbour, and rarely it changes more: a sign, or a packed byte.
-    """
-    dtype = expected.dtype
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    if jnp.issubdtype(dtype, np.floating):
-        slack = max(1e-4, float(jnp.finfo(dtype).eps)) * np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    else:
-        slack = 64 if dtype.itemsize == 4 else 0 if dtype == np.bool_ else 1
-    return bool(np.isclose(actual, expected, rtol=0, atol=slack, equal_nan=True).mean() >= 0.98)
+        thread.submit(check).result()

@@ -7,15 +7,19 @@ from tests.gpu import needs
 
 
 def pytest_addoption(parser):
-    parser.addoption("--whole-grids", action="store_true", help="run every case of the tests that are marked grid")
+    parser.addoption(
+        "--whole-grids", action="store_true", help="run the slow tests, and every case of those marked grid"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of each grid, keeps a few cases in which every value of every argument occurs."""
+    """Of each grid, keeps a few cases in which every value of every argument occurs. Drops what is slow."""
     grids, dropped = collections.defaultdict(list), set()
     for item in items:
         if item.get_closest_marker("grid") and not config.getoption("whole_grids"):
             grids[item.function].append(item)
+        if item.get_closest_marker("slow") and not config.getoption("whole_grids"):
+            dropped.add(item)
     for cases in grids.values():
         unseen = {item: {(name, repr(value)) for name, value in item.callspec.params.items()} for item in cases}
         while unseen and (values := unseen[best := max(unseen, key=lambda item: len(unseen[item]))]):

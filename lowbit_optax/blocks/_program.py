@@ -41,6 +41,8 @@ ELEMENTWISE: dict[str, Callable[..., jax.Array]] = {
     "shift_right_arithmetic": lax.shift_right_arithmetic,
     "select_n": lax.select_n,
 }
+# Only for a step's scalars, where there is no XLA to compute them. The Triton and XLA back ends have them.
+TRANSCENDENTAL: dict[str, Callable[..., jax.Array]] = {"pow": lax.pow, "exp": lax.exp, "log": lax.log}
 # Each reduction, and the elementwise operation that it folds over a block.
 REDUCTIONS = {"reduce_max": "max", "reduce_min": "min", "reduce_sum": "add"}
 FOLDED_ROWS = 64
@@ -85,7 +87,7 @@ class Port(NamedTuple):
 class Op(NamedTuple):
     """One operation; `args` are the positions of earlier ones.
 
-    `name` is a key of ELEMENTWISE or REDUCTIONS, or one of:
+    `name` is a key of ELEMENTWISE, TRANSCENDENTAL or REDUCTIONS, or one of:
 
     - "input": port number `value`.
     - "const": the scalar whose bytes are `value`.
@@ -145,6 +147,11 @@ class Program:
         return any(port.rows for port in self.inputs + self.outputs)
 
     @functools.cached_property
+    def parts(self) -> int:
+        """How many codes the narrowest have to a byte."""
+        return max(port.per_byte for port in self.inputs + self.outputs)
+
+    @functools.cached_property
     def positional(self) -> bool:
         """Whether the result depends on where in the array a block is."""
         return any(op.name == "start" for op in self.ops)
@@ -174,7 +181,7 @@ def apply(op: Op, args: Sequence[jax.Array]) -> jax.Array:
         return lax.convert_element_type(args[0], op.dtype)
     if op.name == "bitcast":
         return lax.bitcast_convert_type(args[0], op.dtype)
-    return ELEMENTWISE[op.name](*args)
+    return (ELEMENTWISE | TRANSCENDENTAL)[op.name](*args)
 
 
 def identity(op: Op) -> np.generic:

@@ -4,10 +4,12 @@ from ._execute import Executor
 from ._fuse import fuse, trace
 from ._graph import Graph, Node
 from ._markers import Encoded, decode, encode, flat_index, move, noise
+from ._regions import SMALL
 from ._schedule import Launch, Member, Memory, Schedule, schedule
 from ._translate import Builder, is_elementwise
 
 __all__ = [
+    "SMALL",
     "Builder",
     "Encoded",
     "Executor",

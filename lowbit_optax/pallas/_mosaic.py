@@ -15,23 +15,23 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..blocks import REDUCTIONS, Kind, Op, apply
-from ..tiles import Kernel, Tile
+from ..tiles import PREFETCH_FROM, Kernel, Tile, instruction
 from . import _ptx
 from ._spans import Spans
 
 
-@functools.partial(jax.jit, static_argnames=("kernel", "interpret"))
-def launch(kernel: Kernel, operands: Sequence[jax.Array], interpret: bool = False) -> list[jax.Array]:
-    """Runs the kernel on flat arrays, on the GPU or in Pallas's interpreter."""
+@functools.partial(jax.jit, static_argnames=("kernel", "capability"))
+def launch(kernel: Kernel, operands: Sequence[jax.Array], capability: int | None) -> list[jax.Array]:
+    """Runs the kernel on flat arrays, on a card of this compute capability or, with None, in Pallas's interpreter."""
     buffers: list[Any] = [jax.new_ref(x) if i in kernel.results else x for i, x in enumerate(operands)]
     buffers += plgpu.kernel(
-        functools.partial(_body, kernel, interpret),
+        functools.partial(_body, kernel, capability),
         out_type=[buffer.type for buffer in kernel.buffers[kernel.operands :]],
         grid=(kernel.tiles,),
         grid_names=("tile",),
         kernel_name="lowbit_optax",
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if capability is None else None,
     )(*buffers)
     return [jax.freeze(buffers[i]) if i < kernel.operands else buffers[i] for i in kernel.results]
 
@@ -39,11 +39,11 @@ def launch(kernel: Kernel, operands: Sequence[jax.Array], interpret: bool = Fals
 def interpret(kernel: Kernel, operands: Sequence[Any]) -> list[np.ndarray]:
     """Runs the kernel now, on the CPU."""
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        return jax.device_get(launch(kernel, operands, interpret=True))
+        return jax.device_get(launch(kernel, operands, None))
 
 
-def _body(kernel: Kernel, interpret: bool, *refs: Any) -> None:
-    tile = kernel.tile
+def _body(kernel: Kernel, capability: int | None, *refs: Any) -> None:
+    tile, interpret = kernel.tile, capability is None
     shapes = {Kind.BLOCK: (tile.blocks,), Kind.ELEMENT: (tile.blocks, tile.width)}
     layouts = {Kind.BLOCK: _layout(tile).reduce(1), Kind.ELEMENT: _layout(tile)}
 
@@ -54,7 +54,11 @@ def _body(kernel: Kernel, interpret: bool, *refs: Any) -> None:
         """`function(op, *refs, *args)` on one thread's registers."""
         types = [layouts[kernel.ops[i].kind] for i in op.args]
         args = list(map(plgpu.layout_cast, args, types))  # inline_mgpu does not do this for a constant.
-        result = None if op.name == "store" else plgpu.ShapeDtypeStruct(shapes[op.kind], op.dtype, layouts[op.kind])
+        result = (
+            None
+            if op.name in ("store", "prefetch")
+            else plgpu.ShapeDtypeStruct(shapes[op.kind], op.dtype, layouts[op.kind])
+        )
         decorate = plgpu.inline_mgpu(arg_types=[[_ref_type(op)] * len(buffers), *types], return_type=result)
         return decorate(lambda _, *inside: function(op, *inside))([refs[i] for i in buffers], *args)
 
@@ -77,10 +81,14 @@ def _body(kernel: Kernel, interpret: bool, *refs: Any) -> None:
             value = getattr(lax, op.name)(plgpu.layout_cast(args[0], layouts[Kind.ELEMENT]), (1,))
         elif op.name in ("load", "store"):
             value = spans.access(op, *args) if interpret else inline(op, getattr(_ptx, op.name), op.value.buffers, args)
+        elif op.name == "prefetch":
+            value = inline(op, _ptx.prefetch, op.value.buffers, args) if (capability or 0) >= PREFETCH_FROM else None
         elif op.name == "barrier":
             value = None if interpret else plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
-        elif not interpret and (ptx := _ptx.ARITHMETIC.get((op.name, args[0].dtype.name, op.dtype.name))):
+        elif capability and (ptx := instruction(op, [kernel.ops[i] for i in op.args], tile, capability)):
             value = inline(op, functools.partial(_ptx.compute, ptx), (), args)
+        elif op.name == "clamp":
+            value = lax.min(lax.max(args[0], -args[1]), args[1])
         else:
             value = apply(op, args)
         values.append(value)

@@ -1,7 +1,7 @@
 """The operations that are written in PTX.
 
 Pallas's loads and stores have no mask, take 32-bit indices and name one array. These let one kernel body serve ragged
-rows, arrays past 2**31 elements and many leaves. The arithmetic here takes half the instructions that Pallas's does.
+rows, arrays past 2**31 elements and many leaves.
 """
 
 # mypy may be reading a jax that is too old for this back end.
@@ -18,33 +18,32 @@ from jax.extend.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import llvm
 
 from ..blocks import Op
+from ..tiles import Instruction
 
 Fragments = Any  # An mgpu.FragmentedArray in a tiled layout: one thread's registers.
 
 _GLOBAL = 1  # LLVM's number for the GPU's global address space.
 
-# By operation, argument type and result type. Subnormals count as zero, as they do in XLA on CPUs and TPUs.
-# That includes a divisor's reciprocal, so dividing by more than 2**126 gives zero.
-ARITHMETIC = {
-    ("div", "float32", "float32"): "div.approx.ftz.f32 $0, $1, $2;",
-    ("sqrt", "float32", "float32"): "sqrt.approx.ftz.f32 $0, $1;",
-    ("rsqrt", "float32", "float32"): "rsqrt.approx.ftz.f32 $0, $1;",
-    ("convert", "float32", "int32"): "cvt.rzi.s32.f32 $0, $1;",
-    # LLVM would narrow the packing of codes to 16-bit instructions, which the GPU has to imitate.
-    ("shift_left", "uint32", "uint32"): "shl.b32 $0, $1, $2;",
-    ("shift_right_logical", "uint32", "uint32"): "shr.u32 $0, $1, $2;",
-}
 
-
-def compute(ptx: str, op: Op, _refs: Sequence[Any], *args: Fragments) -> Fragments:
-    """One instruction on each element."""
+def compute(instruction: Instruction, op: Op, _refs: Sequence[Any], *args: Fragments) -> Fragments:
+    """The instruction on each element, or on each register of them."""
     dtype, length = utils.dtype_to_ir_type(op.dtype), args[0].layout.vector_length
+    is_packed = instruction.pack > 1
+    words = ir.VectorType.get((length // instruction.pack,), _integer(32) if is_packed else dtype)
     registers = np.empty_like(args[0].registers)
     for index in np.ndindex(registers.shape):
-        operands = ([_element(x.registers[index], i) for x in args] for i in range(length))
-        results = [utils.inline_ptx(ptx, *each, result_types=dtype) for each in operands]
-        registers[index] = vector.from_elements(ir.VectorType.get((length,), dtype), results)
+        vectors = [x.registers[index] for x in args[: instruction.arity]]
+        vectors = [vector.bitcast(words, x) for x in vectors] if is_packed else vectors
+        operands = ([_element(x, i) for x in vectors] for i in range(words.shape[0]))
+        results = [utils.inline_ptx(instruction.ptx, *each, result_types=words.element_type) for each in operands]
+        registers[index] = vector.bitcast(ir.VectorType.get((length,), dtype), vector.from_elements(words, results))
     return mgpu.FragmentedArray(_registers=registers, _layout=args[0].layout, _is_signed=utils.is_signed(op.dtype))
+
+
+def prefetch(op: Op, refs: Sequence[Any], *where: Fragments) -> None:
+    """The kernel operation "prefetch"."""
+    for _, address, mask in _addresses(op, refs, *where):
+        utils.inline_ptx("prefetch.global.L2 [$0];", address, predicate=mask)
 
 
 def load(op: Op, refs: Sequence[Any], *where: Fragments) -> Fragments:

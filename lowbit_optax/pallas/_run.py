@@ -1,5 +1,6 @@
 """Checks that Pallas can serve, and hands it the work. Each function returns what `xla.run` does."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -13,15 +14,20 @@ _OLDEST_JAX = (0, 11, 2)
 
 def run(program: Program, leaves: Sequence[Leaf]) -> list[list[jax.Array]]:
     """With Mosaic GPU, which compiles for the default device, or for Hopper if that is no GPU."""
-    _check_jax()
-    device = get_default_device()
-    if float(getattr(device, "compute_capability", 9)) < 8:
-        raise UnsupportedError(
-            f"Mosaic GPU needs an Ampere card or later, not {device.device_kind}. Try implementation='triton'."
-        )
+    check_support()
     from . import _mosaic
 
-    return tiles.run(program, leaves, _mosaic.launch)
+    return tiles.run(program, leaves, functools.partial(_mosaic.launch, capability=tiles.capability("9.0")))
+
+
+def check_support() -> None:
+    """Raises UnsupportedError if this jax or the default device is too old for Mosaic GPU."""
+    _check_jax()
+    if tiles.capability("9.0") < 80:
+        raise UnsupportedError(
+            f"Mosaic GPU needs an Ampere card or later, not {get_default_device().device_kind}. "
+            "Try implementation='triton'."
+        )
 
 
 def interpret(program: Program, leaves: Sequence[Leaf]) -> list[list[jax.Array]]:

@@ -1,7 +1,30 @@
 """What the GPU back ends share: a block program and its leaves as one kernel, with addresses and masks."""
 
 from ._host import on_host
+from ._instructions import PREFETCH_FROM, Instruction, capability, instruction
 from ._kernel import THREADS, Access, Buffer, Kernel, Tile
+from ._lower import Edges, choose_tile
 from ._run import run
+from ._table import FIRST_PORT, Grid, TableKernel, fresh_outputs, output_columns, table_kernel
 
-__all__ = ["THREADS", "Access", "Buffer", "Kernel", "Tile", "on_host", "run"]
+__all__ = [
+    "FIRST_PORT",
+    "PREFETCH_FROM",
+    "THREADS",
+    "Access",
+    "Buffer",
+    "Edges",
+    "Grid",
+    "Instruction",
+    "Kernel",
+    "TableKernel",
+    "Tile",
+    "capability",
+    "choose_tile",
+    "fresh_outputs",
+    "instruction",
+    "on_host",
+    "output_columns",
+    "run",
+    "table_kernel",
+]

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from ..blocks import Kind, Op
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_EFFECTS = ("store", "prefetch", "barrier")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +23,15 @@ class Value:
     @property
     def op(self) -> Op:
         return self.builder.ops[self.index]
+
+    @property
+    def args(self) -> "list[Value]":
+        return [Value(self.builder, index) for index in self.op.args]
+
+    @property
+    def constant(self) -> Any:
+        """The Python number that it equals, or None if it is no constant."""
+        return self.op.constant.item() if self.op.name == "const" else None
 
     def __add__(self, other: "Value | int") -> "Value":
         return self if other == 0 else self.builder.apply("add", self, other)
@@ -81,6 +91,17 @@ class Builder:
     def barrier(self) -> None:
         self.emit("barrier", [], bool, Kind.BLOCK, len(self.ops))
         self._known = {op: index for op, index in self._known.items() if op.name != "load"}
+
+    def finish(self) -> tuple[Op, ...]:
+        """The operations that have an effect, and those that they need."""
+        live = {index for index, op in enumerate(self.ops) if op.name in _EFFECTS}
+        for index in reversed(range(len(self.ops))):
+            if index in live:
+                live.update(self.ops[index].args)
+        renumbered = {old: new for new, old in enumerate(sorted(live))}
+        return tuple(
+            self.ops[old]._replace(args=tuple(renumbered[i] for i in self.ops[old].args)) for old in renumbered
+        )
 
     def constant(self, number: Any, dtype: DTypeLike, kind: Kind = Kind.BLOCK) -> Value:
         return self.emit("const", [], dtype, kind, np.array(number, dtype).tobytes())

@@ -28,6 +28,11 @@ class Tile(NamedTuple):
         """Rows of an ELEMENT value, and the length of a BLOCK value."""
         return THREADS // self.lanes
 
+    @property
+    def in_bytes(self) -> bool:
+        """Whether a thread's bytes come four to a register, where one instruction can mask or shift them all."""
+        return self.vector % 4 == 0
+
     def count(self, layout: Layout) -> int:
         """How many tiles a leaf takes. Each leaf starts a new one."""
         return -(-layout.rows * layout.blocks_per_row // self.blocks)
@@ -64,6 +69,9 @@ class Kernel(NamedTuple):
     - Values are of kind BLOCK or ELEMENT, and an elementwise operation's arguments have its kind: "widen" broadcasts.
     - "block" counts the blocks of the whole launch, and "lane" the columns of a value, as uint32.
     - "load" and "store" have an Access as their value. A masked load gives anything.
+    - "prefetch" is a load that only brings its memory into the cache.
+    - "clamp" holds its first argument between its second and the negative of that.
+    - Masks and shifts may be on uint8.
     - "barrier" waits until the tile's threads have made their earlier loads and stores.
     - There is no "not", and nothing converts to or from bool.
 

@@ -7,7 +7,7 @@ byte, and each part into pieces of the tile's width. An ELEMENT value of the pro
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +15,35 @@ import numpy as np
 from ..blocks import REDUCTIONS, Kind, Layout, Op, Port, Program, UnsupportedError, identity
 from ._builder import Builder, Value
 from ._kernel import Access, Tile
+from ._leaves import Found
+from ._shortcuts import as_byte, compute
 
 MAX_BLOCK = 1024  # 32 elements to each thread of a warp. More would not stay in registers.
 _PER_THREAD = 16  # Enough to keep many loads in flight and to spread the cost of a block's scales.
+_AHEAD = 3 * 2**20  # bytes read by the tiles between one and the one that it prefetches for
+
+
+class Edges(NamedTuple):
+    """What a kernel must allow for at the ends of rows.
+
+    Attributes:
+        ragged: Whether any row ends in a short block.
+        straddles: Whether a short block's halves may not end where its quarters do, so that two threads share a byte.
+    """
+
+    ragged: bool
+    straddles: bool
+
+    @classmethod
+    def of(cls, program: Program, layouts: Sequence[Layout]) -> "Edges":
+        straddles = program.parts == 4 and any(layout.tail % 4 in (1, 2) for layout in layouts)
+        return cls(any(layout.tail for layout in layouts), straddles)
+
+    def typical_tail(self, program: Program, tile: Tile) -> int:
+        """The length of a short block that needs just this kernel, or 0."""
+        if tile.vector == 1 and self.ragged:
+            return program.block // 2 // 4 * 4 + (1 if self.straddles else 3)
+        return self.ragged * tile.vector * program.parts % program.block
 
 
 def choose_tile(program: Program, layouts: Sequence[Layout], *, narrow: bool) -> Tile:
@@ -27,7 +53,7 @@ def choose_tile(program: Program, layouts: Sequence[Layout], *, narrow: bool) ->
             f"The GPU kernels take blocks of up to {MAX_BLOCK} elements, not {program.block}. "
             "Pass a smaller block_size, or implementation='xla'."
         )
-    parts = _parts(program)
+    parts = program.parts
     part = program.block // parts
     lanes = min(32, max(4, _power_of_two(program.block // _PER_THREAD)))
     widest = max(port.dtype.itemsize for port in program.inputs + program.outputs if port.kind == Kind.ELEMENT)
@@ -40,43 +66,58 @@ def choose_tile(program: Program, layouts: Sequence[Layout], *, narrow: bool) ->
 
 def lower(
     program: Program,
-    layouts: Sequence[Layout],
     tile: Tile,
+    edges: Edges,
+    find: Callable[[Builder, Value, Tile], Found],
     inputs: Sequence[tuple[int, ...]],
     outputs: Sequence[tuple[int, ...]],
 ) -> tuple[Op, ...]:
     """The operations of one tile. `inputs` and `outputs` give, for each port, each leaf's buffer."""
     builder = Builder()
-    place = _Place(builder, program, layouts, tile)
+    place = _Place(builder, program, tile, edges, find)
     loaded = [place.read(port, buffers) for port, buffers in zip(program.inputs, inputs)]
-    # A scale is read by all the threads of its block, and may be overwritten by any of them.
-    builder.barrier()
+    place.prefetch()
 
     def pieces(value: list[Value]) -> list[Value]:
         return value * (len(place.pieces) // len(value))
 
-    values: list[list[Value]] = []
-    for op in program.ops:
-        args = [values[i] for i in op.args]
+    def evaluate(op: Op, args: list[list[Value]]) -> list[Value]:
         if op.name == "input":
-            value = loaded[op.value]
-        elif op.name == "const":
-            value = [builder.constant(op.constant, op.dtype)]
-        elif op.name == "start":
-            value = [place.block * program.block - place.row * place.gap(1)]
-        elif op.name == "lane":
-            value = [piece.lane for piece in place.pieces]
-        elif op.name in REDUCTIONS:
+            return loaded[op.value]
+        if op.name == "const":
+            return [builder.constant(op.constant, op.dtype)]
+        if op.name == "start":
+            return [place.block * program.block - place.row * place.gap(1)]
+        if op.name == "lane":
+            return [piece.lane for piece in place.pieces]
+        if op.name in REDUCTIONS:
             kept = [builder.where(piece.exists, x, identity(op)) for piece, x in zip(place.pieces, pieces(args[0]))]
             folded = functools.reduce(functools.partial(builder.apply, REDUCTIONS[op.name]), kept)
-            value = [builder.emit(op.name, [builder.lift(folded, kind=Kind.ELEMENT)], op.dtype, Kind.BLOCK)]
-        else:
-            each = zip(*map(pieces, args)) if op.kind == Kind.ELEMENT else zip(*args)
-            value = [builder.compute(op, list(piece)) for piece in each]
-        values.append(value)
-    for port, buffers, result in zip(program.outputs, outputs, program.results):
-        place.write(port, buffers, pieces(values[result]))
-    return tuple(builder.ops)
+            return [builder.emit(op.name, [builder.lift(folded, kind=Kind.ELEMENT)], op.dtype, Kind.BLOCK)]
+        each = zip(*map(pieces, args)) if op.kind == Kind.ELEMENT else zip(*args)
+        return [compute(builder, op, list(piece), tile.in_bytes) for piece in each]
+
+    values: dict[int, list[Value]] = {}
+    cones = [_cone(program, result) for result in program.results]
+
+    def turn(output: int) -> tuple[bool, bool]:
+        """What waits for no reduction is written first, which frees its registers for the rest."""
+        return program.outputs[output].kind == Kind.BLOCK, any(program.ops[i].name in REDUCTIONS for i in cones[output])
+
+    for output in sorted(range(len(cones)), key=turn):
+        for i in sorted(cones[output] - values.keys()):
+            values[i] = evaluate(program.ops[i], [values[j] for j in program.ops[i].args])
+        place.write(program.outputs[output], outputs[output], pieces(values[program.results[output]]))
+    return builder.finish()
+
+
+def _cone(program: Program, result: int) -> set[int]:
+    """An operation and all that it needs."""
+    cone = {result}
+    for i in reversed(range(result + 1)):
+        if i in cone:
+            cone.update(program.ops[i].args)
+    return cone
 
 
 class _Piece(NamedTuple):
@@ -87,23 +128,26 @@ class _Piece(NamedTuple):
 class _Place:
     """Where a tile's blocks are: in which leaf, row and column. It reads and writes them."""
 
-    def __init__(self, builder: Builder, program: Program, layouts: Sequence[Layout], tile: Tile) -> None:
-        self._builder, self._layouts, self._full, self._parts = builder, layouts, program.block, _parts(program)
+    def __init__(
+        self,
+        builder: Builder,
+        program: Program,
+        tile: Tile,
+        edges: Edges,
+        find: Callable[[Builder, Value, Tile], Found],
+    ) -> None:
+        self._builder, self._tile, self._edges, self._has_waited = builder, tile, edges, False
+        self._full, self._parts, self._ragged = program.block, program.parts, edges.ragged
 
         number = builder.emit("block", [], np.uint32, Kind.BLOCK)
-        firsts = [0, *itertools.accumulate(tile.count(layout) * tile.blocks for layout in layouts[:-1])]
-        self._reached = [number >= first for first in firsts[1:]]
-        self._leaf = self._by_leaf(range(len(layouts)))
-        self.block = number - self._by_leaf(firsts)
-        counts = [layout.rows * layout.blocks_per_row for layout in layouts]
-        self._live = self.block < self._by_leaf(counts) if any(count % tile.blocks for count in counts) else None
+        self._leaf, self._extent, is_padded = find(builder, number, tile)
+        self.block = number - self._extent.first
+        self._live = self.block < self._extent.blocks if is_padded else None
 
-        self._ragged = any(layout.tail for layout in layouts)
         self.row, self._length = builder.lift(0), builder.lift(self._full)
         if self._ragged:
-            per_row = self._by_leaf([layout.blocks_per_row for layout in layouts])
-            self.row = self.block // per_row
-            last = self.block + 1 >= (self.row + 1) * per_row
+            self.row = self.block // self._extent.per_row
+            last = self.block + 1 >= (self.row + 1) * self._extent.per_row
             self._length = builder.where(last, self._length - self.gap(1), self._length)
 
         self.pieces = []
@@ -117,8 +161,21 @@ class _Place:
 
     def gap(self, per_byte: int) -> Value | int:
         """How many entries shorter a row's last block is than a full one."""
-        tails = [layout.tail or self._full for layout in self._layouts]
-        return self._by_leaf([(self._full - tail) // per_byte for tail in tails])
+        return self._extent.lack >> per_byte.bit_length() - 1 if self._ragged else 0
+
+    def prefetch(self) -> None:
+        """Starts a later tile's loads. Too few tiles fit on a card for their own loads to keep its memory busy."""
+        builder = self._builder
+        loads = [Value(builder, i) for i, op in enumerate(builder.ops) if op.name == "load" and op.value.stride]
+        ahead = _AHEAD // max(sum({x.op.value: x.op.value.stride * x.op.dtype.itemsize for x in loads}.values()), 1)
+        if isinstance(self._extent.blocks, int) and self._extent.blocks <= 2 * ahead:
+            return
+        # At least half of the blocks are full, so this stays inside the arrays.
+        inside = self.block + (2 * ahead + 2 if self._ragged else ahead) < self._extent.blocks
+        for load in loads:
+            *where, offset, _ = load.args
+            args = [*where, offset + ahead * load.op.value.stride, builder.lift(inside, kind=load.op.kind)]
+            builder.emit("prefetch", args, load.op.dtype, load.op.kind, load.op.value)
 
     def read(self, port: Port, buffers: tuple[int, ...]) -> list[Value]:
         if port.kind != Kind.ELEMENT:
@@ -133,13 +190,13 @@ class _Place:
                 word = self._access(port, buffers, _Piece(byte, piece.exists)).astype(np.uint32)
                 word = self._builder.where(high, word >> bits, word)
             else:
-                word = self._access(port, buffers, self.pieces[i % sharing]).astype(np.uint32) >> i // sharing * bits
+                word = self._access(port, buffers, self.pieces[i % sharing]).astype(self._packed) >> i // sharing * bits
             codes.append((word & 2**bits - 1).astype(port.dtype))
         return codes
 
     def write(self, port: Port, buffers: tuple[int, ...], values: list[Value]) -> None:
-        builder = self._builder
         if port.kind != Kind.ELEMENT:
+            self._end_reads()
             self._access(port, buffers, value=values[0])
         elif port.per_byte == 1:
             for piece, value in zip(self.pieces, values):
@@ -148,14 +205,31 @@ class _Place:
             self._write_nibbles(port, buffers, values)
         else:
             bits, sharing = 8 // port.per_byte, len(self.pieces) // port.per_byte
-            codes = [builder.where(piece.exists, _code(x), 0) for piece, x in zip(self.pieces, values)]
+            codes = [self._code(piece, x, bits) for piece, x in zip(self.pieces, values)]
             for i in range(sharing):
-                word = functools.reduce(Value.__add__, (code << k * bits for k, code in enumerate(codes[i::sharing])))
+                word = functools.reduce(Value.__or__, (code << k * bits for k, code in enumerate(codes[i::sharing])))
                 self._access(port, buffers, self.pieces[i], word.astype(port.dtype))
 
+    def _end_reads(self) -> None:
+        """Comes before a write to what other threads of the block read too."""
+        if not self._has_waited:
+            self._builder.barrier()
+        self._has_waited = True
+
     def _straddles(self, port: Port) -> bool:
-        """Whether a short block's halves do not end where its quarters do, so that two threads share a byte."""
-        return (port.per_byte, self._parts) == (2, 4) and any(layout.tail % 4 in (1, 2) for layout in self._layouts)
+        return port.per_byte == 2 and self._edges.straddles
+
+    @property
+    def _packed(self) -> type:
+        """The type in which codes are taken from a byte and put in one."""
+        return np.uint8 if self._tile.in_bytes else np.uint32
+
+    def _code(self, piece: _Piece, x: Value, bits: int) -> Value:
+        """A code in that type. It fits its field, so the program's own conversion to uint8 can be left out."""
+        if self._tile.in_bytes and piece.exists is None:
+            return as_byte(x, bits)
+        source = x.args[0] if x.op.name == "convert" and x.args[0].op.dtype.kind in "iu" else x
+        return self._builder.where(piece.exists, source.astype(np.uint32), 0).astype(self._packed)
 
     def _nibble(self, piece: _Piece) -> tuple[Value, Value]:
         """Whether each element is in its byte's high half, and that byte's position."""
@@ -164,6 +238,7 @@ class _Place:
 
     def _write_nibbles(self, port: Port, buffers: tuple[int, ...], values: list[Value]) -> None:
         builder = self._builder
+        self._end_reads()
         for piece, value in zip(self.pieces, values):
             low = builder.all(piece.exists, piece.lane < self._bytes(2))
             self._access(port, buffers, _Piece(piece.lane, low), value)
@@ -194,23 +269,6 @@ class _Place:
     def _bytes(self, per_byte: int) -> Value:
         """How many bytes the block's codes take."""
         return (self._length + (per_byte - 1)) >> per_byte.bit_length() - 1
-
-    def _by_leaf(self, numbers: Sequence[int]) -> Value | int:
-        chosen: Value | int = numbers[0]
-        for reached, (before, number) in zip(self._reached, itertools.pairwise(numbers)):
-            if number != before:
-                chosen = self._builder.where(reached, number, chosen)
-        return chosen
-
-
-def _code(x: Value) -> Value:
-    """A code as uint32. It fits its field, so the trip through uint8 that the program gives it can be left out."""
-    source = Value(x.builder, x.op.args[0]) if x.op.name == "convert" else x
-    return (source if source.op.dtype.kind in "iu" else x).astype(np.uint32)
-
-
-def _parts(program: Program) -> int:
-    return max(port.per_byte for port in program.inputs + program.outputs)
 
 
 def _power_of_two(n: int) -> int:

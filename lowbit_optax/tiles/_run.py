@@ -8,7 +8,8 @@ import jax
 
 from ..blocks import Layout, Leaf, Port, Program
 from ._kernel import Buffer, Kernel
-from ._lower import choose_tile, lower
+from ._leaves import among
+from ._lower import Edges, choose_tile, lower
 
 _MAX_POINTERS = 500  # A CUDA kernel's parameters may take 4 KB.
 
@@ -51,11 +52,12 @@ def _kernel(program: Program, layouts: tuple[Layout, ...], narrow: bool) -> Kern
         for layout, read in zip(layouts, inputs)
     ]
     tile = choose_tile(program, layouts, narrow=narrow)
+    find = functools.partial(among, layouts=layouts)
     return Kernel(
         tile=tile,
         tiles=sum(map(tile.count, layouts)),
         buffers=tuple(buffers),
         operands=operands,
         results=tuple(buffer for written in outputs for buffer in written),
-        ops=lower(program, layouts, tile, list(zip(*inputs)), list(zip(*outputs))),
+        ops=lower(program, tile, Edges.of(program, layouts), find, list(zip(*inputs)), list(zip(*outputs))),
     )

@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..transforms import STABLE_EMBEDDING
 from ._embedding import stable_weights
+from ._host import together
 from ._options import OPTIONS, Entry, check_names, named, resolve
 from ._tensors import FLOATS
 
@@ -79,7 +80,7 @@ class Base(torch.optim.Optimizer):
 
         def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             groups, states = self._match(saved)
-            with torch.no_grad():
+            with torch.no_grad(), together():
                 loaded.append((groups, self._read(groups, states, convert)))
             return {"state": {}, "param_groups": [{"params": range(len(group["params"]))} for group in groups]}
 

@@ -1,18 +1,19 @@
 """Runs a function on tensors of any device that JAX has: in by DLPack, and back by a copy into torch's own storage."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ._tensors import Spec, to_jax, to_torch
+from .. import fusion
+from .._agreement import is_out_of_memory
+from ._host import open_for_good
+from ._tensors import Spec, made_current, to_jax, to_torch
 
 _IN_FLIGHT = 2**27  # bytes of results, past which they are copied back before more are made
-_ALIGNMENT = 64
+_ALIGNMENT = {"cpu": 64, "cuda": 256}  # XLA's, and Mosaic GPU's
 
 # Importing a tensor costs more than a small kernel does, so the state's handles are kept. A weight's is not: it would
 # hold on to the device's memory after `model.to("cpu")`, which keeps the tensor and swaps its storage.
@@ -20,19 +21,23 @@ _handles = WeakIdKeyDictionary()
 
 
 class ThroughDLPack:
-    """`function(arrays, numbers)`, whose results overwrite the first `written` arrays."""
+    """A graph of tensors and then floats, whose outputs overwrite the first `written` tensors."""
 
-    def __init__(self, function: Callable[..., Any], specs: Sequence[Spec], written: int) -> None:
-        self._run, self._specs, self._written = jax.jit(function), specs, written
+    def __init__(self, graph: fusion.Graph, specs: Sequence[Spec], written: int, device: torch.device) -> None:
+        _open(device)
+        # JAX may not write over torch's memory, and a kernel that works in place would first be given copies.
+        plan = fusion.schedule(graph, fusion.Memory())
+        self._run = jax.jit(
+            lambda x, numbers: fusion.Executor(graph, plan, [*x, *numbers, *graph.captured.values()]).run()
+        )
+        self._specs, self._written, self._device = specs, written, device
         self._state = range(len(specs) - written, written)  # between the weights and their gradients
 
     def __call__(self, tensors: Sequence[Sequence[torch.Tensor]], numbers: Sequence[Sequence[float]]) -> None:
-        """Runs once for each row of `tensors`, all of them contiguous and on one device."""
-        device = tensors[0][0].device
-        _check_backend(device.type)
+        """Runs once for each row of `tensors`, all of them contiguous and on the device."""
         most = max(_IN_FLIGHT // max(sum(tensor.nbytes for tensor in tensors[0][: self._written]), 1), 1)
         # DLPack orders its work against the current stream of the current device.
-        with torch.cuda.device(device if device.type == "cuda" else -1):
+        with made_current(self._device):
             for first in range(0, len(tensors), most):
                 self._batch(tensors[first : first + most], numbers[first : first + most])
 
@@ -43,18 +48,27 @@ class ThroughDLPack:
             [_imported(tensor, spec, keep=i in self._state) for i, (tensor, spec) in enumerate(zip(row, self._specs))]
             for row in tensors
         ]
-        results = [self._run(row, np.asarray(values, np.float32)) for row, values in zip(arrays, numbers)]
-        jax.block_until_ready(results)
+
+        def compute() -> list[list[jax.Array]]:
+            return jax.block_until_ready([self._run(row, np.asarray(x, np.float32)) for row, x in zip(arrays, numbers)])
+
+        try:
+            results = compute()
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not is_out_of_memory(error):
+                raise
+            torch.cuda.empty_cache()  # After a backward pass it may hold all that is free.
+            results = compute()
         for row, new in zip(tensors, results):
             for tensor, array in zip(row, new):
                 tensor.copy_(to_torch(array))
-        if tensors[0][0].is_cuda:  # JAX may reuse the results' memory as soon as they are dropped.
+        if self._device.type == "cuda":  # JAX may reuse the results' memory as soon as they are dropped.
             torch.cuda.current_stream().synchronize()
 
 
 def _imported(tensor: torch.Tensor, spec: Spec, keep: bool) -> jax.Array:
     address = tensor.data_ptr()
-    if address % _ALIGNMENT:
+    if address % _ALIGNMENT[tensor.device.type]:
         return to_jax(tensor.clone(), spec.in_jax)
     if not keep:
         return to_jax(tensor, spec.in_jax)
@@ -66,11 +80,14 @@ def _imported(tensor: torch.Tensor, spec: Spec, keep: bool) -> jax.Array:
     return array
 
 
-@functools.cache
-def _check_backend(platform: str) -> None:
+def _open(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # XLA needs room to start, and to try out its kernels.
+    open_for_good()
     try:
-        jax.local_devices(backend=platform)
+        jax.local_devices(backend="cpu" if device.type == "cpu" else "gpu")
     except RuntimeError as error:
         raise RuntimeError(
-            f"Weights on {platform} need JAX's plugin for it, such as jax[cuda13] or jax[cuda12]. JAX says: {error}"
+            f"This step needs XLA, so weights on {device} need JAX's plugin for it, such as jax[cuda13]. "
+            f"JAX says: {error}"
         ) from None

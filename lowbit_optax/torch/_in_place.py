@@ -5,19 +5,18 @@ of parameters of one shape, whichever of them have gradients.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from jax import lax
 
 from .. import cpu, fusion
 from ..blocks import Kind, Layout, Leaf, Op, Port, Program, UnsupportedError
+from ._host import open_for_good
 from ._places import Place, is_at
-from ._tensors import Spec, on_host
 
 _TABLE_SIZE = 2048  # addresses in one call
 _BYTES = Port(Kind.ELEMENT, np.dtype(np.uint8))
@@ -27,16 +26,13 @@ Slot = tuple[int, int]
 
 
 class InPlace:
-    """`function(arrays, numbers)`, whose results overwrite the leading arrays.
+    """A graph of tensors and then `numbers` floats, whose outputs overwrite the leading tensors.
 
     Raises:
-        UnsupportedError: If the function asks for another back end, or this processor has no CPU kernel.
+        UnsupportedError: If the graph asks for another back end, or this processor has no CPU kernel.
     """
 
-    def __init__(self, function: Callable[..., Any], specs: Sequence[Spec], numbers: int) -> None:
-        row = jax.ShapeDtypeStruct((numbers,), np.float32)
-        graph, _, _ = fusion.trace(function)([spec.struct for spec in specs], row)
-        plan = fusion.schedule(graph, fusion.Memory(spare=frozenset(graph.inputs), in_kernels=True))
+    def __init__(self, graph: fusion.Graph, plan: fusion.Schedule, numbers: int) -> None:
         launches = [step for step in plan.steps if isinstance(step, fusion.Launch)]
         if plan.fetched or any(launch.implementation not in (None, "cpu") for launch in launches):
             raise UnsupportedError("Only the CPU kernel takes addresses.")
@@ -45,24 +41,25 @@ class InPlace:
             # Handing each row back keeps its calls alive. Declaring a side effect would cost JAX's fast dispatch.
             return lax.fori_loop(0, count, lambda i, t: t.at[i].set(_Run(graph, plan, t[i], rows[i]).finish()), table)
 
-        self._shape = max(_TABLE_SIZE // len(specs), 1), len(specs), numbers
-        self._run = jax.jit(run)
+        width = len(graph.inputs) - numbers
+        self._shape = max(_TABLE_SIZE // width, 1), width, numbers
+        open_for_good()
+        self._run, self._host = jax.jit(run), jax.local_devices(backend="cpu")[0]
         self._call([], [])  # compiles it, so that a refusal comes before any tensor is written
 
-    def __call__(self, tensors: Sequence[Sequence[torch.Tensor]], numbers: Sequence[Sequence[float]]) -> None:
-        """Runs once for each row of `tensors`, which must be contiguous and of the types that were compiled for."""
+    def __call__(self, addresses: Sequence[Sequence[int]], numbers: Sequence[Sequence[float]]) -> None:
+        """Runs once for each row of addresses. Their tensors must be contiguous and of the types compiled for."""
         most = self._shape[0]
-        for first in range(0, len(tensors), most):
-            self._call(tensors[first : first + most], numbers[first : first + most])
+        for first in range(0, len(addresses), most):
+            self._call(addresses[first : first + most], numbers[first : first + most])
 
-    def _call(self, tensors: Sequence[Sequence[torch.Tensor]], numbers: Sequence[Sequence[float]]) -> None:
+    def _call(self, addresses: Sequence[Sequence[int]], numbers: Sequence[Sequence[float]]) -> None:
         most, width, count = self._shape
         table, rows = np.zeros((most, width), np.uint64), np.zeros((most, count), np.float32)
-        if tensors:
-            table[: len(tensors)] = [list(map(torch.Tensor.data_ptr, row)) for row in tensors]
-            rows[: len(tensors)] = numbers
-        with on_host():
-            done = self._run(np.int32(len(tensors)), table.view(np.uint32), rows)
+        if addresses:
+            table[: len(addresses)], rows[: len(addresses)] = addresses, numbers
+        with jax.default_device(self._host):
+            done = self._run(np.int32(len(addresses)), table.view(np.uint32), rows)
         np.asarray(done)  # Unlike block_until_ready, Ctrl-C cannot end this wait and free tensors that are in use.
 
 
@@ -71,9 +68,9 @@ class _Run(fusion.Executor):
 
     def __init__(self, graph: fusion.Graph, plan: fusion.Schedule, addresses: jax.Array, numbers: jax.Array) -> None:
         self.addresses = addresses
-        self._tensors = [Place.of(slot, graph.avals[value]) for slot, value in enumerate(graph.inputs[:-1])]
+        self._tensors = [Place.of(slot, graph.avals[value]) for slot, value in enumerate(graph.inputs[: -len(numbers)])]
         self._loaded: dict[Place, jax.Array] = {}
-        super().__init__(graph, plan, [*self._tensors, numbers, *graph.captured.values()])
+        super().__init__(graph, plan, [*self._tensors, *numbers, *graph.captured.values()])
 
     def finish(self) -> jax.Array:
         self._load([tensor for tensor in self._tensors if tensor.size == 1])  # in one call

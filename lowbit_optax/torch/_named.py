@@ -1,5 +1,6 @@
 """The optimizers that have names. As in torch, each parameter has a state and a count of its own."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -20,9 +21,11 @@ from ..formats.whole import WHOLE
 from ..transforms import WIDTHS
 from . import _jobs, _peers, _saved
 from ._base import Base, Group, State, checked, evaluate, mark_written, naming
+from ._host import on_host, together
 from ._options import Entry
 from ._plan import placed
 from ._recipe import Recipe, Store
+from ._repeat import Repeat
 
 _NAMES = {"count": _saved.STEP, "count_m2": "slow_step", "mu": "exp_avg", "nu": "exp_avg_sq"}
 _SMALL = 2.0**-30  # stands for every hyperparameter that has no bearing on the formats
@@ -48,6 +51,7 @@ class Named(Base):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._imported = {}
+        self._repeats: dict[Recipe, dict[int, Repeat]] = collections.defaultdict(dict)
         self.__dict__.setdefault("_in_backward", None)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -80,6 +84,7 @@ class Named(Base):
             self._in_backward = hooks.pop_all()
         return self._in_backward
 
+    @together()
     def summary(self) -> Summary:
         """The format and size of each trainable parameter's state, and why any is wider than asked."""
         self._refresh()
@@ -118,23 +123,32 @@ class Named(Base):
     def _step(self, work: Iterable[tuple[Group, Sequence[torch.Tensor]]]) -> None:
         """Everything is checked and compiled before anything is written."""
         jobs, imported, written = {}, {}, []
-        for group, params in work:
-            recipe, numbers = self._recipe(group)
-            for param in params:
-                if param.grad is not None and param.numel():
-                    entry = self._entries[param]
-                    gradient, store = self._gradient(param), recipe.store(param, entry.setting)
-                    job = store.job([param, *self._tensors(param, entry, store), gradient], numbers)
+        with together():
+            for group, params in work:
+                recipe, numbers = self._recipe(group)
+                repeats = self._repeats[recipe]
+                for param in params:
+                    if (gradient := param.grad) is None or not param.numel():
+                        continue
                     written.append(param)
-                    # By position, so that a parameter that is listed twice is stepped once.
-                    if self._imported and param in self._imported:
-                        imported[entry.position] = param, gradient, store, numbers
-                    else:
-                        jobs[entry.position] = job
-        mark_written(written)
-        _jobs.run(jobs.values())
-        for arguments in imported.values():
-            self._step_imported(*arguments)
+                    repeat = repeats.get(id(param))
+                    # By identity, so that a parameter that is listed twice is stepped once.
+                    if repeat and (job := repeat.job(param, gradient, self.state[param], numbers)):
+                        jobs[id(param)] = job
+                        continue
+                    entry, gradient = self._entries[param], self._gradient(param)
+                    store = recipe.store(param, entry.setting)
+                    job = store.job([param, *self._tensors(param, entry, store), gradient], numbers)
+                    if param in self._imported:
+                        imported[id(param)] = param, gradient, store, numbers
+                        continue
+                    jobs[id(param)] = job
+                    if all(job.addresses):
+                        repeats[id(param)] = Repeat(job, param, self.state[param], list(store.specs))
+            mark_written(written)
+            _jobs.run(jobs.values())
+            for arguments in imported.values():
+                self._step_imported(*arguments)
 
     def _step_imported(self, param: torch.Tensor, gradient: torch.Tensor, store: Store, numbers: list[float]) -> None:
         """Takes the first step from the peer's own codes. Rounding them to ours first would add its error to theirs."""
@@ -158,6 +172,10 @@ class Named(Base):
             for key, spec in store.specs.items():
                 spec.check(state[key], f"The state {key!r} of {entry.name!r}")
         return tensors
+
+    def _resolve(self) -> None:
+        super()._resolve()
+        self._repeats = collections.defaultdict(dict)
 
     def _check_group(self, group: Group) -> None:
         self._recipe(group)
@@ -257,5 +275,6 @@ def _recipe(kind: Any, fixed: tuple[Any, ...], planned: tuple[tuple[str, tuple[f
         return kind._rule(options, **dict(fixed), **{name: x if name == "betas" else x[0] for name, x in given.items()})
 
     numbers = [x for _, values in planned for x in values]
-    build(numbers, {"bits": 8, "weight_rounding": None})  # so that the rule refuses bad arguments now
+    with on_host():
+        build(numbers, {"bits": 8, "weight_rounding": None})  # so that the rule refuses bad arguments now
     return Recipe(build, numbers, {**_NAMES, **kind._names}, kind._elementwise)

@@ -13,12 +13,14 @@ class Place:
 
     Attributes:
         slot: The position of its address in a row of addresses.
+        offset: Its distance from that address, in bytes.
         is_new: Whether a kernel has written it since the step began.
     """
 
     slot: int
     shape: tuple[int, ...]
     dtype: np.dtype
+    offset: int = 0
     is_new: bool = False
 
     @classmethod

@@ -1,6 +1,6 @@
 """An Optax transformation's state for some weights as a flat list of tensors, and the routine that steps them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,15 +11,16 @@ from torch.distributed import tensor as distributed
 
 from .. import fusion
 from ..transforms import step
+from ._host import on_host
 from ._jobs import Routine
-from ._tensors import Spec, jax_dtype, on_host, split_like, to_jax, to_torch, whole
+from ._tensors import Spec, jax_dtype, split_like, to_jax, to_torch, whole
 
 # From the traced hyperparameters and the kind of device, to a transformation.
-Build = Callable[[jax.Array, str], optax.GradientTransformation]
+Build = Callable[[Sequence[jax.Array], str], optax.GradientTransformation]
 
 
 class Plan:
-    """The state that `tx` keeps for `weights`.
+    """The state that `tx` keeps for `weights`. On the kinds of device in `triton_on`, Triton steps it if it can.
 
     Attributes:
         tx: The transformation with plain numbers for hyperparameters, from which the formats are chosen.
@@ -27,13 +28,19 @@ class Plan:
         structure: The tree that they make.
     """
 
-    def __init__(self, tx: optax.GradientTransformation, build: Build, weights: Mapping[str, Spec]) -> None:
-        self.tx, self.build, self.weights = tx, build, dict(weights)
+    def __init__(
+        self,
+        tx: optax.GradientTransformation,
+        build: Build,
+        weights: Mapping[str, Spec],
+        triton_on: Collection[str] = (),
+    ) -> None:
+        self.tx, self.build, self.weights, self._triton_on = tx, build, dict(weights), triton_on
         with on_host():
             graph, _, self.structure = fusion.trace(tx.init)({name: spec.struct for name, spec in weights.items()})
-        self._types = [graph.avals[value] for value in graph.outputs]
+            self._types = [graph.avals[value] for value in graph.outputs]
+            self.specs = [Spec.of(jax.eval_shape(_unwrapped, aval) if _is_key(aval) else aval) for aval in self._types]
         self._fills = [_fill(graph, value) for value in graph.outputs]
-        self.specs = [Spec.of(jax.eval_shape(_unwrapped, aval) if _is_key(aval) else aval) for aval in self._types]
         self._routines: dict[Any, Routine] = {}
 
         def varying(weights: Any) -> list[Any]:
@@ -44,12 +51,13 @@ class Plan:
 
     def initial(self, weights: Mapping[str, torch.Tensor], owners: Sequence[torch.Tensor], offload: bool) -> list[Any]:
         """The first state, each array beside its owner. torch fills those that are constant, so JAX holds none."""
-        computed = iter(())
+        computed: list[torch.Tensor] = []
         if any(fill is None for fill in self._fills):
             with on_host():
-                computed = iter(self._varying({name: to_jax(whole(x.detach()).cpu()) for name, x in weights.items()}))
+                arrays = self._varying({name: to_jax(whole(x.detach()).cpu()) for name, x in weights.items()})
+                computed = list(map(to_torch, arrays))
         return [
-            placed(to_torch(next(computed)), owner, offload) if fill is None else _filled(spec, fill, owner, offload)
+            placed(computed.pop(0), owner, offload) if fill is None else _filled(spec, fill, owner, offload)
             for spec, fill, owner in zip(self.specs, self._fills, owners)
         ]
 
@@ -62,11 +70,12 @@ class Plan:
             written = [*self.weights.values(), *self.specs]
             read = [Spec(spec.shape, dtype, jax_dtype(dtype)) for spec, dtype in zip(written, gradients)]
 
-            def function(arrays: list[jax.Array], numbers: jax.Array) -> list[jax.Array]:
+            def function(arrays: list[jax.Array], numbers: list[jax.Array]) -> list[jax.Array]:
                 given = {name: numbers[i - len(extra)] for i, name in enumerate(extra)}
                 return self._step(self.build(numbers, device.type), arrays, given)
 
-            self._routines[key] = Routine(function, written + read, len(written), numbers, device)
+            in_triton = device.type in self._triton_on
+            self._routines[key] = Routine(function, written + read, len(written), numbers, device, in_triton)
         return self._routines[key]
 
     def _step(self, tx: Any, arrays: list[jax.Array], extra: dict[str, Any]) -> list[jax.Array]:

@@ -17,14 +17,16 @@ from .. import _trees
 from ..formats import EXACT
 from ..formats.whole import WHOLE
 from ..transforms import dequantize, import_state, read_moments
+from ._host import on_host
 from ._jobs import Job
 from ._options import Entry, Setting
 from ._plan import Plan, placed
 from ._saved import DITHER, RESIDUAL, STEP, Values, moment_keys, residual_from_float
-from ._tensors import Spec, jax_dtype, on_host, split_axes, to_jax, to_torch, whole
+from ._tensors import Spec, jax_dtype, split_axes, to_jax, to_torch, whole
 
 _PATH = "weight"
 _LEAST_BLOCK = 8
+_TRITON_ON = {None: ("cuda",), "triton": ("cuda", "cpu")}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,7 +65,10 @@ class Store:
 
     def __init__(self, recipe: Recipe, setting: Setting, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.recipe, self.setting = recipe, setting
-        self.plan = Plan(self._build(recipe.planned, ""), self._build, {_PATH: Spec(shape, dtype, jax_dtype(dtype))})
+        weights = {_PATH: Spec(shape, dtype, jax_dtype(dtype))}
+        with on_host():
+            tx = self._build(recipe.planned, "")
+        self.plan = Plan(tx, self._build, weights, _TRITON_ON.get(setting.implementation, ()))
         positions = self.plan.structure.unflatten(range(len(self.plan.specs)))
         places = _trees.by_name(positions.inner)
         self._names = {place: self._name(place.removesuffix(f"/{_PATH}")) for place in places}
@@ -94,13 +99,14 @@ class Store:
                 if (source := name if name in self.moments else STEP) in values:
                     arrays[place] = to_jax(values[source])
             new = import_state(self.plan.tx, _trees.with_leaves(plain, arrays.values()), weights)
-        for (key, spec), array in zip(self.specs.items(), jax.tree.leaves(new)):
+            tensors = list(map(to_torch, jax.tree.leaves(new)))
+        for (key, spec), held in zip(self.specs.items(), tensors):
             if key == DITHER:
                 tensor = values.get(DITHER)
             elif key.startswith(RESIDUAL):
                 tensor = residual_from_float(values[RESIDUAL], spec, whole(param)) if RESIDUAL in values else None
             else:
-                tensor = to_torch(array)
+                tensor = held
             if tensor is not None:
                 state[key] = placed(tensor, param, entry.offload)
         return state
@@ -119,7 +125,7 @@ class Store:
             tensors = [x if x.numel() else x.new_zeros(spec.shape) for x, spec in zip(tensors, routine.specs)]
             for tensor, spec in zip(tensors, routine.specs):
                 spec.check(tensor, f"A shard of the state of a {tuple(param.shape)} parameter")
-        return Job(routine, tensors, numbers)
+        return Job.of(routine, tensors, numbers)
 
     def _name(self, path: str) -> str:
         field = path.rpartition("/")[2]

@@ -11,7 +11,8 @@ from .. import transforms
 from ..blocks import Layout
 from ..formats import EXACT
 from ..transforms import Moment, Options, Storage, decode
-from ._tensors import Spec, jax_dtype, on_host, to_jax, to_torch, whole
+from ._host import on_host
+from ._tensors import Spec, jax_dtype, to_jax, to_torch, whole
 
 DITHER, STEP, RESIDUAL = "dither_step", "step", "residual"
 COUNTS = (DITHER, STEP, "slow_step")
@@ -32,6 +33,7 @@ def asked_for(keys: Any) -> set[str]:
     return {re.sub(r" (format|over)=\S+", "", key) for key in keys if not _SCALES.search(key) and key not in COUNTS}
 
 
+@on_host()
 def read(state: Mapping[str, Any], weight: torch.Tensor) -> Values:
     """The values in a state of ours."""
     shape, values, moments = tuple(weight.shape), {}, []
@@ -67,8 +69,7 @@ def read(state: Mapping[str, Any], weight: torch.Tensor) -> Values:
         if missing := (partners := {moment.storage.over for moment in moments} - {""}) - {*values, *names}:
             raise ValueError(f"{missing.pop()!r} is missing.")
         exact = Storage(EXACT.name, "32", shape)
-        with on_host():
-            decoded = decode(moments + [Moment(x, "weight", exact, [to_jax(values[x])]) for x in partners - names])
+        decoded = decode(moments + [Moment(x, "weight", exact, [to_jax(values[x])]) for x in partners - names])
         values |= {moment.name: to_torch(decoded[moment.place]) for moment in moments}
     if left:
         raise ValueError(f"{next(iter(left))!r} belongs to no moment.")

@@ -1,6 +1,5 @@
 """Types and arrays across the border between torch and JAX, and the pieces of a DTensor."""
 
-import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -57,7 +56,12 @@ def _torch_dtype(dtype: np.dtype) -> torch.dtype:
 def to_jax(tensor: torch.Tensor, dtype: np.dtype | None = None) -> jax.Array:
     """A JAX array on the tensor's memory, where its layout allows that, with its bits read as `dtype`."""
     tensor = tensor.detach().contiguous()
-    return jax.dlpack.from_dlpack(tensor if dtype is None else tensor.view(_torch_dtype(dtype)))
+    tensor = tensor if dtype is None else tensor.view(_torch_dtype(dtype))
+    if not tensor.is_cpu:
+        return jax.dlpack.from_dlpack(tensor)
+    # DLPack calls pinned memory CUDA's, and JAX would put it on the first GPU.
+    array = tensor.view(-1).view(torch.uint8).numpy().view(jax_dtype(tensor.dtype)).reshape(tensor.shape)
+    return jax.device_put(array, jax.local_devices(backend="cpu")[0], may_alias=True)
 
 
 def to_torch(array: jax.Array) -> torch.Tensor:
@@ -66,14 +70,9 @@ def to_torch(array: jax.Array) -> torch.Tensor:
     return tensor.view(_KEPT_AS[tensor.dtype]) if tensor.dtype in _KEPT_AS else tensor
 
 
-def on_host() -> contextlib.AbstractContextManager[Any]:
-    """Keeps JAX's work off the GPU, whose memory is torch's."""
-    return jax.default_device(_host())
-
-
-@functools.cache
-def _host() -> jax.Device:
-    return jax.local_devices(backend="cpu")[0]
+def made_current(device: torch.device) -> torch.cuda.device:
+    """Makes a GPU torch's current one. For the CPU it does nothing."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -13,9 +13,10 @@ from .._summary import Summary, summary
 from ..transforms import holds_quantized, quantize, round_weights
 from . import _jobs
 from ._base import Base, Group, State, checked, evaluate, mark_written, naming
+from ._host import on_host, together
 from ._options import OPTIONS
 from ._plan import Plan, placed
-from ._tensors import Spec, on_host
+from ._tensors import Spec
 
 
 class Optimizer(Base):
@@ -58,7 +59,8 @@ class Optimizer(Base):
         """
         loss = evaluate(closure)
         self._refresh()
-        self._step(extra)
+        with together():
+            self._step(extra)
         return loss
 
     def summary(self) -> Summary:
@@ -86,7 +88,7 @@ class Optimizer(Base):
                     tensors[position] = tensors[position].clone()
             numbers = [*checked("lr", group["lr"]), *map(float, extra.values())]
             routine = tree.plan.routine(tuple(x.dtype for x in gradients), len(numbers), params[0].device, tuple(extra))
-            jobs.append(_jobs.Job(routine, tensors + gradients, numbers))
+            jobs.append(_jobs.Job.of(routine, tensors + gradients, numbers))
             written += [param for param in params if param.grad is not None]
         mark_written(written)
         _jobs.run(jobs)

@@ -1,19 +1,16 @@
 """Hands a kernel's source to jax-triton, or to Triton's interpreter."""
 
-import functools
-import hashlib
 import importlib.metadata
-import linecache
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.backend import get_default_device
 
 from .. import tiles
 from ..blocks import Leaf, Program, UnsupportedError
-from ._source import NAME, source
+from ._function import interpreted, jitted
+from ._source import INTERPRETER, NAME, source
 
 # jax-triton builds on the private parts of both, so each of its releases works with few of theirs.
 _MATCHING = {"jax": ("0.10.", "0.11.", "0.12."), "jax-triton": ("0.3.1",), "triton": ("3.6.",)}
@@ -50,21 +47,22 @@ def _launch(kernel: tiles.Kernel, operands: Sequence[jax.Array]) -> Sequence[jax
         import jax_triton
     except ImportError as error:
         raise UnsupportedError(f"jax-triton does not import beside jax {jax.__version__}. {_ADVICE}") from error
+    capability = tiles.capability("8.0")
     return jax_triton.triton_call(
         *operands,
-        kernel=_jitted(source(kernel)),
+        kernel=jitted(source(kernel, capability)),
         out_shape=[kernel.buffers[i].type for i in kernel.results],
         grid=kernel.tiles,
         name=NAME,
         num_warps=tiles.THREADS // 32,
-        compute_capability=int(getattr(get_default_device(), "compute_capability", "8.0").replace(".", "")),
+        compute_capability=capability,
         input_output_aliases={buffer: i for i, buffer in enumerate(kernel.results) if buffer < kernel.operands},
     )
 
 
 def _interpret(kernel: tiles.Kernel, operands: list[np.ndarray]) -> list[np.ndarray]:
     import triton.language as tl
-    from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+    from triton.runtime.interpreter import TensorHandle
 
     def pointer(array: np.ndarray) -> Any:
         # The interpreter expects torch tensors, and passes its own values through.
@@ -75,26 +73,7 @@ def _interpret(kernel: tiles.Kernel, operands: list[np.ndarray]) -> list[np.ndar
         np.empty(buffer.type.shape, buffer.port.dtype) for buffer in kernel.buffers[kernel.operands :]
     ]
     results = [buffers[i] for i in kernel.results]
-    function = InterpretedFunction(_function(source(kernel, interpreted=True)))
+    function = interpreted(source(kernel, INTERPRETER))
     with np.errstate(all="ignore"):
         function[(kernel.tiles,)](*map(pointer, operands + results))
     return results
-
-
-@functools.cache
-def _jitted(text: str) -> Any:
-    import triton
-
-    return triton.JITFunction(_function(text))
-
-
-@functools.cache
-def _function(text: str) -> Callable[..., None]:
-    import triton.language as tl
-
-    # Triton reads a function's source through `inspect`, which looks in linecache.
-    filename = f"<{NAME} {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
-    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
-    namespace: dict[str, Any] = {"tl": tl, "__name__": __name__}
-    exec(compile(text, filename, "exec"), namespace)
-    return namespace[NAME]

@@ -1,11 +1,12 @@
-"""A kernel as the source of a Triton function, whose parameters are its operands and then its results."""
+"""A kernel as the source of a Triton function."""
 
 import numpy as np
 
 from ..blocks import Kind, Op
-from ..tiles import Kernel
+from ..tiles import PREFETCH_FROM, Kernel, TableKernel, instruction
 
 NAME = "lowbit_optax"
+INTERPRETER = "interpreter"
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shift_left": "<<"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -21,6 +22,12 @@ _TEMPLATES = {name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()} | {
     " | {0}.to(tl.uint32, bitcast=True) >> 31 << 31).to(tl.float32, bitcast=True), {0})",
     "shift_right_logical": "({0}.to(tl.uint32) >> {1}.to(tl.uint32)).to({type})",
     "shift_right_arithmetic": "({0}.to(tl.int32) >> {1}.to(tl.int32)).to({type})",
+    "clamp": "tl.minimum(tl.maximum({0}, -{1}, tl.PropagateNan.ALL), {1}, tl.PropagateNan.ALL)",
+    # In 64 bits, as the card's own are too rough for 1 - b2**count. They run once for each leaf.
+    "exp": "tl.exp({0}.to(tl.float64)).to({type})",
+    "log": "tl.log({0}.to(tl.float64)).to({type})",
+    "pow": "tl.where({1} == 0, 1.0, tl.where(({0} < 0) & (tl.abs({1}) % 2 == 1), -1.0, 1.0) * tl.exp({1}.to(tl.float64)"
+    " * tl.log(tl.where({1} % 1 == 0, tl.abs({0}), {0}).to(tl.float64))).to({type}))",
     "select_n": "tl.where({0}, {2}, {1})",
     "convert": "{0}.to({type})",
     "bitcast": "{0}.to({type}, bitcast=True)",
@@ -41,48 +48,91 @@ _TO_BFLOAT16 = (
 )
 
 
-def source(kernel: Kernel, interpreted: bool = False) -> str:
-    """The text of a function called NAME, which expects `triton.language` as `tl`."""
-    parameters = [f"buffer{i}" for i in range(kernel.operands)]
-    parameters += [f"buffer{i}" if i >= kernel.operands else f"alias{i}" for i in kernel.results]
-    lines = [f"v{i} = {_expression(kernel, op, interpreted)}" for i, op in enumerate(kernel.ops)]
+def source(kernel: Kernel | TableKernel, target: int | str) -> str:
+    """The text of a function called NAME, which expects `triton.language` as `tl`.
+
+    A Kernel's parameters are its operands and then its results. A TableKernel's are the table, the position of its
+    index there, and the shift. `target` is an NVIDIA card's compute capability, an AMD card's name, or INTERPRETER.
+    """
+    if isinstance(kernel, Kernel):
+        parameters = [f"buffer{i}" for i in range(kernel.operands)]
+        parameters += [f"buffer{i}" if i >= kernel.operands else f"alias{i}" for i in kernel.results]
+        lines = []
+    else:
+        parameters = ["table", "index", "shift"]
+        lines = [
+            "row = table + tl.load(table + index + (tl.program_id(0) >> shift))",
+            f"if tl.program_id(0).to(tl.int64) * {kernel.tile.blocks} >= tl.load(row) + tl.load(row + 1):",
+            "    return",
+        ]
+    lines += [f"v{i} = {_expression(kernel, op, target)}" for i, op in enumerate(kernel.ops)]
     return f"def {NAME}({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
 
 
-def _expression(kernel: Kernel, op: Op, interpreted: bool) -> str:
+def _expression(kernel: Kernel | TableKernel, op: Op, target: int | str) -> str:
     tile, args = kernel.tile, [f"v{i}" for i in op.args]
     shape = [tile.blocks, tile.width] if op.kind == Kind.ELEMENT else [tile.blocks]
-    dtype = "tl.int1" if op.dtype == bool else f"tl.{op.dtype.name}"
+    dtype = _type(op)
     if op.name == "const":
         if op.dtype == np.float32:  # By its bits, since inf and nan have no literal.
             return f"tl.full({shape}, {op.constant.view(np.uint32)}, tl.uint32).to({dtype}, bitcast=True)"
         return f"tl.full({shape}, {int(op.constant)}, {dtype})"
     if op.name == "block":
-        return f"(tl.program_id(0) * {tile.blocks} + tl.arange(0, {tile.blocks})).to({dtype})"
+        return f"tl.program_id(0).to({dtype}) * {tile.blocks} + tl.arange(0, {tile.blocks}).to({dtype})"
+    if op.name == "column":
+        return f"tl.broadcast_to(tl.load(row + {op.value}).to({dtype}), {shape})"
     if op.name == "lane":
         return f"tl.broadcast_to(tl.arange(0, {tile.width})[None, :], {shape}).to({dtype})"
     if op.name == "widen":
         return f"tl.broadcast_to({args[0]}[:, None], {shape})"
-    if op.name in ("load", "store"):
-        return _access(kernel, op, *args)
-    if interpreted and op.name == "convert" and op.dtype.name == "bfloat16":
+    if op.name in ("load", "store", "prefetch"):
+        return _access(kernel, op, target, *args)
+    if isinstance(target, int) and (ptx := instruction(op, [kernel.ops[i] for i in op.args], tile, target)):
+        constraints = "=" + ",".join("r" * (1 + ptx.arity))
+        operands = ", ".join(args[: ptx.arity])
+        return f"tl.inline_asm_elementwise({ptx.ptx!r}, {constraints!r}, [{operands}], {dtype}, True, {ptx.pack})"
+    if target == INTERPRETER and op.name == "convert" and op.dtype.name == "bfloat16":
         return _TO_BFLOAT16.format(*args)
     special = _FOR_FLOATS if op.dtype == np.float32 else _FOR_INTEGERS
     return (special.get(op.name) or _TEMPLATES[op.name]).format(*args, type=dtype)
 
 
-def _access(
-    kernel: Kernel, op: Op, leaf: str, block: str, row: str, gap: str, offset: str, mask: str, *value: str
-) -> str:
-    first, *others = op.value.buffers
-    pointer = f"buffer{first}"
-    for number, buffer in enumerate(others, 1):
-        pointer = f"tl.where({leaf} == {number}, buffer{buffer}, {pointer})"
+def _type(op: Op) -> str:
+    return "tl.int1" if op.dtype == bool else f"tl.{op.dtype.name}"
+
+
+def _access(kernel: Kernel | TableKernel, op: Op, target: int | str, leaf: str, *args: str) -> str:
+    block, row, gap, offset, mask, *value = args
+    pointer = _pointer(kernel, op, leaf)
+    if not op.value.stride and (len(op.value.buffers) == 1):  # One value for the whole tile.
+        return f"tl.broadcast_to(tl.load({pointer}), [{kernel.tile.blocks}])"
     start = f"{pointer} + ({block}.to(tl.int64) * {op.value.stride} - {row}.to(tl.int64) * {gap}.to(tl.int64))"
     address = f"({start}){'[:, None]' * (op.kind == Kind.ELEMENT)} + {offset}.to(tl.int64)"
+    if op.name == "prefetch":
+        count = kernel.tile.vector if op.kind == Kind.ELEMENT else 1
+        return _prefetch(address, mask, count) if isinstance(target, int) and target >= PREFETCH_FROM else "0"
     if op.kind == Kind.ELEMENT:
         # Told the same vector for every type, Triton gives all elements one layout and moves none between threads.
         vector = kernel.tile.vector
         address = f"tl.max_contiguous(tl.multiple_of({address}, [1, {vector * op.dtype.itemsize}]), [1, {vector}])"
         mask = f"tl.max_constancy({mask}, [1, {vector}])"
     return f"tl.{op.name}({', '.join([address, *value, mask])})"
+
+
+def _prefetch(address: str, mask: str, count: int) -> str:
+    """One instruction for each `count` neighbouring elements. Triton has none of its own."""
+    ptx = f"{{ .reg .pred p; setp.ne.u32 p, ${2 * count}, 0; @p prefetch.global.L2 [${count}]; }}"
+    constraints = ",".join(kind for kind in ("=r", "l", "r") for _ in range(count))
+    operands = f"[({address}).to(tl.int64), {mask}.to(tl.int32)]"
+    return f"tl.inline_asm_elementwise({ptx!r}, {constraints!r}, {operands}, tl.int32, False, {count})"
+
+
+def _pointer(kernel: Kernel | TableKernel, op: Op, leaf: str) -> str:
+    first, *others = op.value.buffers
+    if isinstance(kernel, TableKernel):
+        word = f"tl.load(row + {first})" if op.value.stride else f"(row + {first})"
+        return f"{word}.to(tl.pointer_type({_type(op)}))"
+    pointer = f"buffer{first}"
+    for number, buffer in enumerate(others, 1):
+        pointer = f"tl.where({leaf} == {number}, buffer{buffer}, {pointer})"
+    return pointer

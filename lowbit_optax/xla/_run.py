@@ -60,6 +60,9 @@ def run_blocks(program: Program, leaf: Leaf, first: int, count: int, length: int
             value = getattr(lax, op.name)(widen(args[0], Kind.ELEMENT), (2,))
         else:
             value = apply(op, [widen(x, op.kind) for x in args])
+            if op.name == "convert" and args[0].dtype in (jnp.bfloat16, np.float16):
+                # On a GPU, XLA drops a conversion to 16 bits that another undoes, and the rounding with it.
+                value = lax.reduce_precision(value, 8, jnp.finfo(args[0].dtype).nmant)
         values.append(value)
     return [
         _pack(widen(values[i], port.kind), port.per_byte).reshape(layout.rows, -1)

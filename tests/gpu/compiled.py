@@ -18,7 +18,7 @@ def mosaic_ptx(kernel):
     from lowbit_optax.pallas._mosaic import launch
 
     with jax.default_device(gpu_offline.devices()[0]):
-        _, (ptx,) = gpu_offline.compile_with_ptx(launch, kernel, _operands(kernel, "sm_90"))
+        _, (ptx,) = gpu_offline.compile_with_ptx(launch, kernel, _operands(kernel, "sm_90"), 90)
     return ptx
 
 

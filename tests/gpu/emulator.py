@@ -106,7 +106,7 @@ class _Machine:
             self.transfer(name == "st", modes, *(operands if name == "st" else operands[::-1]))
         elif name == "mov" and "{" in rest:
             self.repack(modes[-1], *operands)
-        elif name != "fence":
+        elif name not in ("fence", "prefetch"):
             self.write(operands[0], self.compute(name, modes, operands[1:]))
 
     def repack(self, type_, target, source):
@@ -132,6 +132,8 @@ class _Machine:
         x, dtype = args[0], _dtype(type_)
         is_float = dtype.kind not in "iub"
         match name:
+            case "min" if "xorsign" in modes:
+                return np.minimum(np.abs(x), np.abs(args[1])) * np.copysign(1, x) * np.copysign(1, args[1])
             case "max" | "min":
                 return getattr(np, f"{name}imum" if "NaN" in modes else f"f{name}")(*args)
             case "fma":

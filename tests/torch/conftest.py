@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 
 import pytest
 
@@ -8,25 +9,51 @@ from lowbit_optax.blocks import UnsupportedError  # noqa: E402
 from lowbit_optax.torch import _jobs, _recipe  # noqa: E402
 
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"))
-_dlpack_stores = functools.cache(_recipe._store.__wrapped__)
+_interpreter = [
+    pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton"),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="this stands in for a GPU, and there is a real one"),
+]
+TRITON = pytest.param("cpu in Triton", marks=_interpreter)
+SLOW_TRITON = pytest.param("cpu in Triton", marks=[*_interpreter, pytest.mark.slow])
+_stores = functools.cache(lambda route: functools.cache(_store))
+_store = _recipe._store.__wrapped__
 
 
-@pytest.fixture(params=["cpu", CUDA])
-def device(request):
-    return request.param
-
-
-@pytest.fixture(params=["cpu", "cpu through DLPack", CUDA])
-def route(request, monkeypatch):
-    """A device, for each way that tensors reach a kernel. The second runs CUDA's code on the CPU."""
+@pytest.fixture
+def take_route(monkeypatch):
+    """Sends tensors to their kernels in the given way from now on, and returns their device."""
 
     def refuse(*args):
         raise UnsupportedError
 
-    if request.param == "cpu through DLPack":
-        monkeypatch.setattr(_jobs, "InPlace", refuse)
-        monkeypatch.setattr(_recipe, "_store", _dlpack_stores)
-    return request.param.split()[0]
+    def take(route):
+        monkeypatch.undo()
+        if " " in route:
+            monkeypatch.setattr(_recipe, "_store", _stores(route))
+        if route.endswith("through DLPack"):
+            monkeypatch.setattr(_jobs, "InPlace", refuse)
+        if route.endswith("in Triton"):
+            monkeypatch.setitem(_recipe._TRITON_ON, None, ("cpu",))
+        return route.split()[0]
+
+    return take
+
+
+@pytest.fixture(params=["cpu", SLOW_TRITON, CUDA])
+def device(request, take_route):
+    return take_route(request.param)
+
+
+@pytest.fixture(params=["cpu", "cpu through DLPack", SLOW_TRITON, CUDA])
+def route(request, take_route):
+    """A device, for each way that tensors reach a kernel. The middle two run CUDA's code on the CPU."""
+    return take_route(request.param)
+
+
+@pytest.fixture(params=[TRITON, CUDA])
+def triton_route(request):
+    """The way to Triton's launcher: on a GPU, or else in its interpreter."""
+    return request.param
 
 
 @pytest.fixture(autouse=True)

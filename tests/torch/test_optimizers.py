@@ -95,15 +95,10 @@ def test_the_classes_that_torch_lacks_are_optaxs(kind, arguments, tx, device):
     ("kind", "options"),
     [(lowbit.AdamW, {"bits": 4}), (lowbit.AdamW, {"bits": "rank1"}), (lowbit.LAMB, {}), (lowbit.AdamW, {"bits": 16})],
 )
-def test_addresses_and_dlpack_run_the_same_programs(kind, options, monkeypatch):
+def test_addresses_and_dlpack_run_the_same_programs(kind, options, take_route):
     """The second run has no block program written in place, so it shows any that reads what another has overwritten."""
-    params = weights(MATRIX)
-    optimizer = kind(params, **options)
-    expected = train(optimizer, 5)
-    store = optimizer._recipe(optimizer.param_groups[0])[0].store(params[0], optimizer._entries[params[0]].setting)
-    (routine,) = store.plan._routines.values()
-    assert routine.run is not routine.through_dlpack
-    monkeypatch.setattr(routine, "run", routine.through_dlpack)
+    expected = train(kind(weights(MATRIX), **options), 5)
+    take_route("cpu through DLPack")
     assert error(train(kind(weights(MATRIX), **options), 5), expected, flat(weights(MATRIX))) < 1e-3
 
 

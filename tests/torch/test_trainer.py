@@ -11,6 +11,7 @@ transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
 from examples import finetune_trainer  # noqa: E402
+from tests.torch.helpers import error, flat  # noqa: E402
 
 VOCABULARY = 64
 
@@ -28,6 +29,16 @@ def test_the_example_reaches_torchs_loss_and_resumes_exactly():
     assert gain > 0.5
     assert losses[8] == pytest.approx(losses[None], abs=0.01 * gain)
     assert losses[4] == pytest.approx(losses[None], abs=0.05 * gain)
+
+
+def test_a_job_through_tritons_launcher(triton_route, take_route, tmp_path):
+    def trained(bits):
+        return finetune_trainer.finetune(tiny(), tokens, 4, bits, tmp_path).model.parameters()
+
+    tokens = (torch.arange(100)[:, None] + torch.arange(16)) % 8
+    expected = flat(trained(None))
+    take_route(triton_route)
+    assert error(flat(trained(8)), expected, flat(tiny().parameters())) < 0.02
 
 
 def test_training_arguments_groups_and_path_rules_are_honoured(tmp_path):

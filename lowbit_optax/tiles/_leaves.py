@@ -1,0 +1,62 @@
+"""How a tile learns which leaf it is in, and that leaf's size: from constants, or from a table in memory."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..blocks import Kind, Layout
+from ._builder import Builder, Value
+from ._kernel import Tile
+
+
+class Extent(NamedTuple):
+    """A leaf's size. The fields are numbers, or a kernel's values that hold them.
+
+    Attributes:
+        first: The number of its first block in the launch.
+        blocks: How many blocks it has.
+        per_row: How many of them each row has.
+        lack: How many elements shorter a row's last block is than a full one.
+    """
+
+    first: Value | int
+    blocks: Value | int
+    per_row: Value | int
+    lack: Value | int
+
+    @classmethod
+    def of(cls, layout: Layout, first: int) -> "Extent":
+        return cls(first, layout.rows * layout.blocks_per_row, layout.blocks_per_row, -layout.columns % layout.block)
+
+
+class Found(NamedTuple):
+    """The leaf that a block is in: its position in the launch, its size, and whether blocks may be past its end."""
+
+    leaf: Value | int
+    extent: Extent
+    is_padded: bool
+
+
+def among(builder: Builder, block: Value, tile: Tile, layouts: Sequence[Layout]) -> Found:
+    """Finds the leaf among those that the kernel is compiled for."""
+    firsts = [0, *itertools.accumulate(tile.count(layout) * tile.blocks for layout in layouts[:-1])]
+    reached = [block >= first for first in firsts[1:]]
+
+    def select(numbers: Sequence[int]) -> Value | int:
+        chosen: Value | int = numbers[0]
+        for is_reached, (before, number) in zip(reached, itertools.pairwise(numbers)):
+            if number != before:
+                chosen = builder.where(is_reached, number, chosen)
+        return chosen
+
+    extent = Extent(*map(select, zip(*map(Extent.of, layouts, firsts))))
+    is_padded = any(layout.rows * layout.blocks_per_row % tile.blocks for layout in layouts)
+    return Found(select(range(len(layouts))), extent, is_padded)
+
+
+def in_table(builder: Builder, block: Value, tile: Tile) -> Found:
+    """Reads the leaf's size from the first columns of the tile's row."""
+    columns = range(len(Extent._fields))
+    return Found(0, Extent(*(builder.emit("column", [], np.uint32, Kind.BLOCK, i) for i in columns)), True)
