@@ -18,8 +18,8 @@ def launcher(kernel: TableKernel) -> Launcher:
     import triton
 
     target = triton.runtime.driver.active.get_current_target()
-    function, warps = jitted(source(kernel, target.arch)), THREADS // target.warp_size
-    return lambda grid, table, index: function[(grid.tiles,)](table, index, grid.shift, num_warps=warps)
+    function, options = jitted(source(kernel, target.arch)), _options(target)
+    return lambda grid, table, index: function[(grid.tiles,)](table, index, grid.shift, **options)
 
 
 def interpreter(kernel: TableKernel) -> Launcher:
@@ -43,4 +43,8 @@ def compiled(kernel: TableKernel, architecture: int | str) -> Any:
     )
     types = {"table": "*i64", "index": "i32", "shift": "i32"}
     function = triton.compiler.ASTSource(jitted(source(kernel, architecture)), types)
-    return triton.compile(function, target, {"num_warps": THREADS // target.warp_size})
+    return triton.compile(function, target, _options(target))
+
+
+def _options(target: Any) -> dict[str, Any]:
+    return {"num_warps": THREADS // target.warp_size, "enable_fp_fusion": True}

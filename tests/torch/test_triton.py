@@ -30,7 +30,9 @@ def no_dlpack(monkeypatch):
 
 @pytest.fixture
 def fresh_kernels():
-    yield [cache.cache_clear() for cache in (_batch._table, _kernels.launcher)]
+    _batch._table.cache_clear()
+    _kernels.launcher.cache_clear()
+    yield
     _batch._table.cache_clear()
     _kernels.launcher.cache_clear()
 
@@ -148,7 +150,7 @@ def test_the_kernels_compile(architecture, take_route, launches):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (r"\1tl.where((tl.program_id(0) == 1) & (tl.arange(0, 16) == 3), \2 + 1, \2),", "got 1 of"),
+        (r"\1tl.where((tl.program_id(0) == 1) & (tl.arange(0, 16) == 3), \2 + 2**20, \2),", "got 1 of"),
         (r"\1tl.no_such_thing(\2),", "failed"),
     ],
     ids=["one wrong value", "no build"],
