@@ -20,6 +20,7 @@ from ._shortcuts import as_byte, compute
 
 MAX_BLOCK = 1024  # 32 elements to each thread of a warp. More would not stay in registers.
 _PER_THREAD = 16  # Enough to keep many loads in flight and to spread the cost of a block's scales.
+_LOADS = 4  # From each array, by each thread. More of them would only make the code longer.
 _AHEAD = 3 * 2**20  # bytes read by the tiles between one and the one that it prefetches for
 
 
@@ -46,21 +47,22 @@ class Edges(NamedTuple):
         return self.ragged * tile.vector * program.parts % program.block
 
 
-def choose_tile(program: Program, layouts: Sequence[Layout], *, narrow: bool) -> Tile:
+def choose_tile(program: Program, layouts: Sequence[Layout], *, narrow: bool, widest: int = 8) -> Tile:
     """The tile with the widest loads that every block's alignment allows. A narrow one is a power of two wide."""
     if program.block > MAX_BLOCK:
         raise UnsupportedError(
             f"The GPU kernels take blocks of up to {MAX_BLOCK} elements, not {program.block}. "
             "Pass a smaller block_size, or implementation='xla'."
         )
-    parts = program.parts
-    part = program.block // parts
-    lanes = min(32, max(4, _power_of_two(program.block // _PER_THREAD)))
-    widest = max(port.dtype.itemsize for port in program.inputs + program.outputs if port.kind == Kind.ELEMENT)
-    vector = math.gcd(8, 16 // widest, part, _power_of_two(part // lanes))
-    step = lanes * vector
+    part = program.block // program.parts
+    largest = max(port.dtype.itemsize for port in program.inputs + program.outputs if port.kind == Kind.ELEMENT)
+    vector = math.gcd(widest, 16 // largest, part)
     for layout in layouts:
-        vector = 1 if layout.tail % parts else math.gcd(vector, layout.tail // parts)
+        vector = 1 if layout.tail % program.parts else math.gcd(vector, layout.tail // program.parts)
+    per_thread = min(_PER_THREAD, _LOADS * vector)
+    lanes = min(32, max(4, _power_of_two(program.block // per_thread)))
+    vector = math.gcd(vector, _power_of_two(part // lanes))
+    step = lanes * vector
     return Tile(lanes, vector, step if narrow else -(-part // step) * step)
 
 

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,24 +17,14 @@ from ._tensors import made_current
 _WIDEST = 16  # bytes in one load
 
 
-class Run(NamedTuple):
-    """A script, its tensors' addresses, and its numbers."""
-
-    script: Script
-    addresses: Sequence[int]
-    numbers: Sequence[float]
-
-
 class Batch:
-    """Runs that are ready to go. Making it compiles whatever they need, and writes nothing."""
+    """Scripts with all their addresses and float32 numbers. Making it compiles what they need, and writes nothing."""
 
-    def __init__(self, runs: Sequence[Run], device: torch.device) -> None:
-        scripts, addresses, numbers = zip(*runs)
-        self._device = device
-        self._addresses = np.fromiter(itertools.chain.from_iterable(addresses), np.int64)
-        self._numbers = np.fromiter(itertools.chain.from_iterable(numbers), np.float32).view(np.uint32)
-        with made_current(device):
-            self._table = _table(scripts, (self._addresses % _WIDEST).astype(np.uint8).tobytes(), device)
+    def __init__(
+        self, scripts: tuple[Script, ...], addresses: np.ndarray, numbers: np.ndarray, device: torch.device
+    ) -> None:
+        self._addresses, self._numbers, self._device = addresses, numbers.view(np.uint32), device
+        self._table = _table(scripts, (addresses % _WIDEST).astype(np.uint8).tobytes(), device)
 
     def __call__(self) -> None:
         """Queues the work on the device's current stream."""
@@ -122,7 +111,7 @@ def _choose_kernels(script: Script, misalignments: bytes) -> list[tuple[tiles.Ti
         )
         # One kernel takes anything. Another would cost more to launch than it saves on a small leaf.
         if not is_aligned or (edges.ragged and layout.size < fusion.SMALL):
-            tile, edges = tile._replace(vector=1, width=tile.lanes), edges._replace(ragged=True)
+            tile, edges = tiles.choose_tile(program, [layout], narrow=True, widest=1), edges._replace(ragged=True)
         kernels.append((tile, edges))
     return kernels
 

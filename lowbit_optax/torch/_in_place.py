@@ -45,19 +45,20 @@ class InPlace:
         self._shape = max(_TABLE_SIZE // width, 1), width, numbers
         open_for_good()
         self._run, self._host = jax.jit(run), jax.local_devices(backend="cpu")[0]
-        self._call([], [])  # compiles it, so that a refusal comes before any tensor is written
+        # This compiles it, so that a refusal comes before any tensor is written.
+        self._call(np.zeros((0, width)), np.zeros((0, numbers)))
 
-    def __call__(self, addresses: Sequence[Sequence[int]], numbers: Sequence[Sequence[float]]) -> None:
+    def __call__(self, addresses: np.ndarray, numbers: np.ndarray) -> None:
         """Runs once for each row of addresses. Their tensors must be contiguous and of the types compiled for."""
-        most = self._shape[0]
+        most, width, count = self._shape
+        addresses, numbers = addresses.reshape(-1, width), numbers.reshape(-1, count)
         for first in range(0, len(addresses), most):
             self._call(addresses[first : first + most], numbers[first : first + most])
 
-    def _call(self, addresses: Sequence[Sequence[int]], numbers: Sequence[Sequence[float]]) -> None:
+    def _call(self, addresses: np.ndarray, numbers: np.ndarray) -> None:
         most, width, count = self._shape
         table, rows = np.zeros((most, width), np.uint64), np.zeros((most, count), np.float32)
-        if addresses:
-            table[: len(addresses)], rows[: len(addresses)] = addresses, numbers
+        table[: len(addresses)], rows[: len(addresses)] = addresses, numbers
         with jax.default_device(self._host):
             done = self._run(np.int32(len(addresses)), table.view(np.uint32), rows)
         np.asarray(done)  # Unlike block_until_ready, Ctrl-C cannot end this wait and free tensors that are in use.

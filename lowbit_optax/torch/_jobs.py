@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import fusion
-from ._batch import Batch, Run
+from ._batch import Batch
 from ._dlpack import ThroughDLPack
 from ._host import on_host
 from ._in_place import InPlace
@@ -64,51 +65,89 @@ class Job(NamedTuple):
         tensors: One for each of the routine's specs, already checked against it. A DTensor is gathered.
         numbers: The hyperparameters.
         addresses: The tensors', with 0 for each that has to be copied.
-        on_host: Whether a GPU will write to the host's memory.
     """
 
     routine: Routine
     tensors: list[torch.Tensor]
     numbers: Sequence[float]
     addresses: list[int]
-    on_host: bool
 
     @classmethod
     def of(cls, routine: Routine, tensors: list[torch.Tensor], numbers: Sequence[float]) -> "Job":
-        addresses = [tensor.data_ptr() if routine.takes(tensor) else 0 for tensor in tensors]
-        on_host = any(address and x.device != routine.device for address, x in zip(addresses, tensors))
-        return cls(routine, tensors, numbers, addresses, on_host)
+        return cls(routine, tensors, numbers, [tensor.data_ptr() if routine.takes(tensor) else 0 for tensor in tensors])
+
+    @property
+    def is_by_address(self) -> bool:
+        return all(self.addresses) and not isinstance(self.routine.runner, ThroughDLPack)
+
+
+class ByAddress:
+    """Jobs for kernels that take addresses, in batches: one for each GPU, and on the CPU one for each routine.
+
+    Attributes:
+        addresses: Those of all the jobs, in order.
+    """
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.addresses = np.array([address for job in jobs for address in job.addresses], np.int64)
+        addresses, numbers = itertools.count(), itertools.count()
+        batches: dict[Any, tuple[list[Any], list[int], list[int]]] = collections.defaultdict(lambda: ([], [], []))
+        for routine, tensors, given, _ in jobs:
+            batch = batches[routine.device if isinstance(routine.runner, Script) else routine.runner]
+            batch[0].append(routine.runner)
+            batch[1].extend(itertools.islice(addresses, len(tensors)))
+            batch[2].extend(itertools.islice(numbers, len(given)))
+        self._batches = [(key, tuple(x), np.array(y), np.array(z)) for key, (x, y, z) in batches.items()]
+        self._offloading = {
+            routine.device
+            for routine, tensors, _, own in jobs
+            if routine.device.type != "cpu" and any(address and x.is_cpu for x, address in zip(tensors, own))
+        }
+
+    def prepare(self, numbers: np.ndarray) -> Callable[[], None]:
+        """Compiles what the jobs need, and returns the function that runs them with these float32 numbers."""
+        starts = [
+            functools.partial(key, self.addresses[places], numbers[theirs])
+            if isinstance(key, InPlace)
+            else Batch(runners, self.addresses[places], numbers[theirs], key)
+            for key, runners, places, theirs in self._batches
+        ]
+
+        def run() -> None:
+            for start in starts:
+                start()
+            for device in self._offloading:  # The host's memory has no stream to keep its readers in order.
+                torch.cuda.current_stream(device).synchronize()
+
+        return run
+
+
+def prepare(jobs: Iterable[Job]) -> list[Callable[[], None]]:
+    """The functions that run the jobs. Those that need copies go one at a time, to bound the copies' memory."""
+    starts: list[Callable[[], None]] = []
+    direct, through_dlpack = [], collections.defaultdict(list)
+    for job in jobs:
+        runner = job.routine.runner
+        if job.is_by_address:
+            direct.append(job)
+        elif isinstance(runner, ThroughDLPack) and all(job.addresses):
+            through_dlpack[runner].append(job)
+        else:
+            if isinstance(runner, Script):  # A kernel that fails its check must do so before anything is written.
+                _by_address([job])
+            starts.append(functools.partial(_run_on_copies, job))
+    for runner, batch in through_dlpack.items():
+        starts.append(functools.partial(runner, [job.tensors for job in batch], [job.numbers for job in batch]))
+    return [_by_address(direct), *starts] if direct else starts
 
 
 def run(jobs: Iterable[Job]) -> None:
-    """Runs the jobs. Those that need copies go one at a time, which bounds the memory that the copies take."""
-    batches: dict[Any, list[Job]] = collections.defaultdict(list)
-    alone = []
-    for job in jobs:
-        routine = job.routine
-        if 0 in job.addresses:
-            alone.append(job)
-        else:
-            batches[routine.device if isinstance(routine.runner, Script) else routine].append(job)
-    ready = list(map(_prepare, batches.values()))
-    for job in alone:
-        _prepare([job])  # A kernel that fails its check must do so before anything is written.
-    for start in ready:
+    for start in prepare(jobs):
         start()
-    for job in alone:
-        _run_on_copies(job)
-    # The host's memory has no stream to keep its readers in order.
-    for device in {job.routine.device for batch in (*batches.values(), alone) for job in batch if job.on_host}:
-        torch.cuda.current_stream(device).synchronize()
 
 
-def _prepare(jobs: Sequence[Job]) -> Callable[[], None]:
-    """The function that runs jobs of one routine, or any that have scripts for one device."""
-    routine = jobs[0].routine
-    if isinstance(routine.runner, Script):
-        return Batch([Run(job.routine.runner, job.addresses, job.numbers) for job in jobs], routine.device)  # type: ignore[arg-type]
-    arrays: Any = [job.addresses if isinstance(routine.runner, InPlace) else job.tensors for job in jobs]
-    return functools.partial(routine.runner, arrays, [job.numbers for job in jobs])
+def _by_address(jobs: Sequence[Job]) -> Callable[[], None]:
+    return ByAddress(jobs).prepare(np.array([number for job in jobs for number in job.numbers], np.float32))
 
 
 def _run_on_copies(job: Job) -> None:
@@ -117,7 +156,7 @@ def _run_on_copies(job: Job) -> None:
         tensor if address else torch.empty(spec.shape, dtype=spec.dtype, device=routine.device).copy_(whole(tensor))
         for tensor, address, spec in zip(job.tensors, job.addresses, routine.specs)
     ]
-    _prepare([Job.of(routine, copies, job.numbers)])()
+    run([Job.of(routine, copies, job.numbers)])
     for tensor, copy in zip(job.tensors[: routine.written], copies):
         if isinstance(tensor, DTensor):
             tensor.to_local().copy_(split_like(copy, tensor).to_local())  # type: ignore[attr-defined]

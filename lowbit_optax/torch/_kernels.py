@@ -11,11 +11,12 @@ import torch
 from .. import _agreement, _backends, tiles, triton
 from ..blocks import Kind, Leaf, Program
 from ._host import on_host
+from ._tensors import made_current
 
 
 @functools.cache
 def launcher(program: Program, tile: tiles.Tile, edges: tiles.Edges, device: torch.device) -> triton.Launcher:
-    """On the CPU it is Triton's interpreter. `device` must be the current one."""
+    """On the CPU it is Triton's interpreter."""
     if not importlib.util.find_spec("triton"):
         raise _agreement.KernelError(
             f"Stepping weights on {device} needs Triton, which comes with torch's GPU builds for Linux. "
@@ -25,11 +26,12 @@ def launcher(program: Program, tile: tiles.Tile, edges: tiles.Edges, device: tor
         width = max(tile.width, 1 << (program.block // program.parts - 1).bit_length())
         launch = triton.interpreter(tiles.table_kernel(program, tile._replace(width=width), edges))
     else:
-        launch = triton.launcher(tiles.table_kernel(program, tile, edges))
+        with made_current(device):
+            launch = triton.launcher(tiles.table_kernel(program, tile, edges))
     # The CPU kernel compiles much faster than XLA does, but lacks what only the programs for scalars need.
     reference = functools.partial(_backends.run, implementation=None if program.blockwise else "xla")
     layouts = _agreement.sample_layouts(program.block, edges.typical_tail(program, tile), 2)
-    with on_host():
+    with on_host(), made_current(device):
         run = functools.partial(_run, launch, tile, device)
         _agreement.check(f"the Triton kernel on {device}", run, reference, program, layouts)
     return launch

@@ -1,6 +1,5 @@
 """The optimizers that have names. As in torch, each parameter has a state and a count of its own."""
 
-import collections
 import contextlib
 import copy
 import functools
@@ -25,7 +24,7 @@ from ._host import on_host, together
 from ._options import Entry
 from ._plan import placed
 from ._recipe import Recipe, Store
-from ._repeat import Repeat
+from ._repeat import Repeat, Stepped, can_repeat
 
 _NAMES = {"count": _saved.STEP, "count_m2": "slow_step", "mu": "exp_avg", "nu": "exp_avg_sq"}
 _SMALL = 2.0**-30  # stands for every hyperparameter that has no bearing on the formats
@@ -51,7 +50,7 @@ class Named(Base):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._imported = {}
-        self._repeats: dict[Recipe, dict[int, Repeat]] = collections.defaultdict(dict)
+        self._repeats: dict[int, Repeat] = {}  # by the `id` of a step's first parameter
         self.__dict__.setdefault("_in_backward", None)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -120,37 +119,41 @@ class Named(Base):
 
     @torch.compiler.disable
     @torch.no_grad()
+    @together()
     def _step(self, work: Iterable[tuple[Group, Sequence[torch.Tensor]]]) -> None:
         """Everything is checked and compiled before anything is written."""
-        jobs, imported, written = {}, {}, []
-        with together():
-            for group, params in work:
-                recipe, numbers = self._recipe(group)
-                repeats = self._repeats[recipe]
-                for param in params:
-                    if (gradient := param.grad) is None or not param.numel():
-                        continue
-                    written.append(param)
-                    repeat = repeats.get(id(param))
-                    # By identity, so that a parameter that is listed twice is stepped once.
-                    if repeat and (job := repeat.job(param, gradient, self.state[param], numbers)):
-                        jobs[id(param)] = job
-                        continue
-                    entry, gradient = self._entries[param], self._gradient(param)
-                    store = recipe.store(param, entry.setting)
-                    job = store.job([param, *self._tensors(param, entry, store), gradient], numbers)
-                    if param in self._imported:
-                        imported[id(param)] = param, gradient, store, numbers
-                        continue
-                    jobs[id(param)] = job
-                    if all(job.addresses):
-                        repeats[id(param)] = Repeat(job, param, self.state[param], list(store.specs))
-            mark_written(written)
-            _jobs.run(jobs.values())
-            for arguments in imported.values():
-                self._step_imported(*arguments)
+        groups = [Stepped(*self._recipe(group), [x for x in params if x.grad is not None]) for group, params in work]
+        if not (written := [param for group in groups for param in group.params]):
+            return
+        repeat = self._repeats.pop(id(written[0]), None)
+        again = repeat.prepare(groups, self.state) if repeat else None
+        # By identity, so that a parameter that is listed twice is stepped once.
+        jobs, imported, repeatable = {}, {}, {}
+        for recipe, numbers, params in groups:
+            for param in params:
+                if (repeat and again and id(param) in repeat.covered) or not param.numel():
+                    continue
+                entry, gradient = self._entries[param], self._gradient(param)
+                store = recipe.store(param, entry.setting)
+                job = store.job([param, *self._tensors(param, entry, store), gradient], numbers)
+                if param in self._imported:
+                    imported[id(param)] = functools.partial(self._step_imported, param, gradient, store, numbers)
+                    continue
+                jobs[id(param)] = job
+                if can_repeat(param, job):
+                    repeatable[id(param)] = job
+        starts: list[Any] = [*filter(None, [again]), *_jobs.prepare(jobs.values()), *imported.values()]
+        mark_written(written)
+        for start in starts:
+            start()
+        if repeat and again and not repeatable:
+            self._repeats[id(written[0])] = repeat
+        elif repeatable and not again:
+            self._repeats[id(written[0])] = Repeat(groups, repeatable, self.state)
 
-    def _step_imported(self, param: torch.Tensor, gradient: torch.Tensor, store: Store, numbers: list[float]) -> None:
+    def _step_imported(
+        self, param: torch.Tensor, gradient: torch.Tensor, store: Store, numbers: Sequence[float]
+    ) -> None:
         """Takes the first step from the peer's own codes. Rounding them to ours first would add its error to theirs."""
         entry = self._entries[param]
         exact = store.recipe.store(param, entry.setting._replace(exact=True))
@@ -175,7 +178,7 @@ class Named(Base):
 
     def _resolve(self) -> None:
         super()._resolve()
-        self._repeats = collections.defaultdict(dict)
+        self._repeats = {}
 
     def _check_group(self, group: Group) -> None:
         self._recipe(group)

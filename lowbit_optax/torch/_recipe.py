@@ -22,7 +22,7 @@ from ._jobs import Job
 from ._options import Entry, Setting
 from ._plan import Plan, placed
 from ._saved import DITHER, RESIDUAL, STEP, Values, moment_keys, residual_from_float
-from ._tensors import Spec, jax_dtype, split_axes, to_jax, to_torch, whole
+from ._tensors import Spec, jax_dtype, local, split_axes, to_jax, to_torch, whole
 
 _PATH = "weight"
 _LEAST_BLOCK = 8
@@ -116,7 +116,7 @@ class Store:
         param, plan = tensors[0], self.plan
         is_shard = isinstance(param, DTensor) and (self.recipe.steps_shards(self.setting) or not split_axes(param))
         if is_shard:
-            tensors = [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+            tensors = list(map(local, tensors))
             shape = tuple(max(size, 1) for size in tensors[0].shape)
             plan = _store(self.recipe, self.setting, shape, param.dtype).plan
         routine = plan.routine((tensors[-1].dtype,), len(numbers), param.device)

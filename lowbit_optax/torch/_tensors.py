@@ -75,6 +75,11 @@ def made_current(device: torch.device) -> torch.cuda.device:
     return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This process's part of a tensor."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     """All of a tensor. For a DTensor this is a collective."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -1,8 +1,10 @@
 """Hands a kernel's source to jax-triton, or to Triton's interpreter."""
 
 import importlib.metadata
+import os
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -44,7 +46,9 @@ def _check_versions(*packages: str) -> None:
 
 def _launch(kernel: tiles.Kernel, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     try:
-        import jax_triton
+        # It empties TRITON_CACHE_DIR, after which nothing else in the process could compile with Triton.
+        with mock.patch.dict(os.environ):
+            import jax_triton
     except ImportError as error:
         raise UnsupportedError(f"jax-triton does not import beside jax {jax.__version__}. {_ADVICE}") from error
     capability = tiles.capability("8.0")

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import itertools
+import os
 import re
 
 import jax
@@ -55,6 +56,7 @@ def test_anyprecision_adamw():
 @needs.triton
 def test_triton():
     assert_all_in_kernels(lowered(lowbit.adamw(1e-3, implementation="triton")), "triton_kernel_call")
+    assert os.environ.get("TRITON_CACHE_DIR") != ""  # Or torch could no longer compile.
 
 
 @needs.pallas

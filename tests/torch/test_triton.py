@@ -163,7 +163,10 @@ def test_a_faulty_kernel_is_refused_before_it_writes(fault, message, triton_rout
 
     real, params = _table.source, weights(VECTOR, WHOLE, device=take_route(triton_route))
     optimizer, before = lowbit.SGD(params, momentum=0.9), flat(params)
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KernelError, match=f"{message}.*implementation='xla'"):
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(KernelError, match=f"(?s){message}.*implementation='xla'"),
+    ):
         patch.setattr(_table, "source", source)
         train(optimizer, 1)
     assert_same(flat(params), before)
@@ -177,7 +180,8 @@ import lowbit_optax.torch as lowbit
 opened = []
 jax.extend.backend.register_backend_factory("card", lambda: opened.append(1), fail_quietly=True)
 device, options = ("cuda", {}) if torch.cuda.is_available() else ("cpu", {"implementation": "triton"})
-torch.cuda.is_initialized = lambda: True
+if device == "cpu":
+    torch.cuda.is_initialized = lambda: True
 param = torch.ones(40, 128, device=device, requires_grad=True)
 param.grad = torch.ones_like(param)
 theirs, ours = torch.optim.SGD([param], 0.1, 0.5), lowbit.SGD([param], 0.1, 0.5, **options)
