@@ -6,6 +6,7 @@ from ._graph import Graph, Node
 from ._markers import Encoded, decode, encode, flat_index, move, noise
 from ._schedule import Launch, Member, Memory, Schedule, schedule
 from ._translate import Builder, is_elementwise
+from ._widen import in_float32
 
 __all__ = [
     "Builder",
@@ -21,6 +22,7 @@ __all__ = [
     "encode",
     "flat_index",
     "fuse",
+    "in_float32",
     "is_elementwise",
     "move",
     "noise",

@@ -13,6 +13,7 @@ from ..blocks import ELEMENTWISE
 
 # Running both sides of a branch made of these costs less than the arrays that the branch would need in memory.
 _CHEAP = {*ELEMENTWISE, "broadcast_in_dim", "convert_element_type", "integer_pow", "square", "sign", "pow", "pvary"}
+_COLLECTIVES = {"all_gather_invariant", "ppermute", "psum_invariant"}  # The others take `axis_index_groups`.
 
 
 class Node(NamedTuple):
@@ -54,6 +55,7 @@ class Graph:
         self.literals: dict[int, Any] = {}
         self.producers: dict[int, int] = {}
         self.captured: dict[int, Any] = {}
+        self._words: dict[int, int] = {}
         self.inputs = tuple(self._value(aval) for aval in jaxpr.in_avals)
         self.outputs = self._inline(jaxpr, self.inputs)
 
@@ -70,6 +72,11 @@ class Graph:
         if node and node.name == "mul" and None not in (factors := [self.fill(x) for x in node.inputs]):
             return factors[0] * factors[1]
         return self.literals.get(value)
+
+    @property
+    def communicates(self) -> bool:
+        """Whether it combines values from the members of a named axis, as `pmean` does."""
+        return any(_communicates(node.primitive, node.params) for node in self.nodes)
 
     def __hash__(self) -> int:
         return self._hash
@@ -91,6 +98,13 @@ class Graph:
         self.avals.append(aval)
         return len(self.avals) - 1
 
+    def _literal(self, atom: Any) -> int:
+        value = self._value(atom.aval)
+        if atom.aval.dtype == np.uint32 and not atom.aval.shape:  # Equal salts are one operand, and give one dither.
+            value = self._words.setdefault(int(atom.val), value)
+        self.literals[value] = atom.val
+        return value
+
     def _add(self, eqn: Any, primitive: core.Primitive, params: Any, inputs: Iterable[int], avals: Any) -> Node:
         node = Node(primitive, params, tuple(inputs), tuple(map(self._value, avals)), eqn.ctx, bool(eqn.effects))
         self.producers.update(dict.fromkeys(node.outputs, len(self.nodes)))
@@ -105,11 +119,7 @@ class Graph:
             self.captured[values[var]] = array
 
         def read(atom: Any) -> int:
-            if not isinstance(atom, core.Literal):
-                return values[atom]
-            value = self._value(atom.aval)
-            self.literals[value] = atom.val
-            return value
+            return self._literal(atom) if isinstance(atom, core.Literal) else values[atom]
 
         for eqn in jaxpr.eqns:
             args = [read(atom) for atom in eqn.invars]
@@ -132,6 +142,15 @@ class Graph:
             self._add(eqn, lax.select_n_p, {}, (which, *pair), [var.aval]).outputs[0]
             for var, pair in zip(eqn.outvars, sides)
         )
+
+
+def _communicates(primitive: core.Primitive, params: dict[str, Any]) -> bool:
+    inner = (eqn for jaxpr in core.jaxprs_in_params(params) for eqn in jaxpr.eqns)
+    return (
+        "axis_index_groups" in params
+        or primitive.name in _COLLECTIVES
+        or any(_communicates(eqn.primitive, eqn.params) for eqn in inner)
+    )
 
 
 def _is_cheap(eqn: Any) -> bool:

@@ -15,8 +15,8 @@ from ._graph import Graph, Node
 from ._markers import Encoded, decode_p, encode_p, index_p, noise_p
 
 F32, I32, U32, BOOL = map(np.dtype, (np.float32, np.int32, np.uint32, bool))
-_HALVES = {np.dtype(jnp.bfloat16), np.dtype(np.float16)}
-_ARITHMETIC = {F32, I32, U32, BOOL, *_HALVES}
+HALVES = {np.dtype(jnp.bfloat16), np.dtype(np.float16)}
+_ARITHMETIC = {F32, I32, U32, BOOL, *HALVES}
 _STORAGE = {*_ARITHMETIC, *map(np.dtype, (np.int8, np.uint8, np.int16, np.uint16))}
 _IDENTITIES = {"broadcast_in_dim", "copy", "copy_p", "pvary", "reshard", "stop_gradient"}
 _REWRITTEN = {"square", "integer_pow", "sign", "clamp", "is_finite"}
@@ -54,7 +54,7 @@ def is_elementwise(graph: Graph, node: Node, broadcasts: bool = False) -> bool:
         return False
     if name in ("and", "or", "xor", "not"):
         return result.dtype in _ARITHMETIC
-    return set(dtypes) <= ({F32, *_HALVES} if name == "div" or name in _REWRITTEN else _ARITHMETIC - {BOOL})
+    return set(dtypes) <= ({F32, *HALVES} if name == "div" or name in _REWRITTEN else _ARITHMETIC - {BOOL})
 
 
 def _is_clamped(graph: Graph, value: int) -> bool:
@@ -77,7 +77,7 @@ class Builder:
         return self._append(Op("input", (), port.dtype, port.kind, self._ports.index((port, source))))
 
     def constant(self, value: Any, dtype: np.dtype) -> int:
-        if dtype in _HALVES:
+        if dtype in HALVES:
             return self.convert(self.constant(np.asarray(value, dtype), F32), dtype)
         return self._append(Op("const", (), dtype, Kind.SCALAR, np.asarray(value).astype(dtype).tobytes()))
 
@@ -110,8 +110,8 @@ class Builder:
             return [self.convert(args[0], dtype)]
         if node.name == "bitcast_convert_type":
             return [self.op("bitcast", args, dtype)]
-        args = [self.convert(x, F32) if self.ops[x].dtype in _HALVES else x for x in args]
-        return [self.convert(self._arithmetic(node, args, F32 if dtype in _HALVES else dtype), dtype)]
+        args = [self.convert(x, F32) if self.ops[x].dtype in HALVES else x for x in args]
+        return [self.convert(self._arithmetic(node, args, F32 if dtype in HALVES else dtype), dtype)]
 
     def finish(self, block: int, results: Sequence[tuple[int, Port, Any]]) -> tuple[Program, list[Any]]:
         """The program for (operation, port, source that it replaces) triples, and the sources of its inputs."""
@@ -182,7 +182,7 @@ class Builder:
 
 
 def _widened(dtype: np.dtype) -> np.dtype:
-    return F32 if dtype in _HALVES else dtype if dtype.itemsize == 4 else I32
+    return F32 if dtype in HALVES else dtype if dtype.itemsize == 4 else I32
 
 
 @functools.cache

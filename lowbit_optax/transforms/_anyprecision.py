@@ -55,7 +55,7 @@ def _anyprecision_adamw(
     if use_kahan_summation:
         rounding = Rounding("kahan", chosen.offload, jnp.dtype(compensation), (*HALVES, np.dtype(np.float32)))
     else:
-        rounding = Rounding(chosen.weight_rounding or "stochastic", chosen.offload)
+        rounding = Rounding.of(chosen.weight_rounding, chosen.offload, complete=True)
     return wrap(rule, chosen, rounding)
 
 

@@ -27,7 +27,7 @@ def named(rule: Callable[..., optax.GradientTransformation], *, complete: bool) 
                 f"{name} is not a whole optimizer and cannot round weights. End the chain with round_weights."
             )
         chosen = Options(**options)
-        rounding = Rounding(chosen.weight_rounding or ("stochastic" if complete else "nearest"), chosen.offload)
+        rounding = Rounding.of(chosen.weight_rounding, chosen.offload, complete=complete)
         return wrap(rule(**arguments), chosen, rounding, rule(**arguments | initial) if initial else None)
 
     factory = with_options(rule, build, complete=complete)

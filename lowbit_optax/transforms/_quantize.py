@@ -8,6 +8,7 @@ import optax
 
 from .. import fusion
 from ..formats import EXACT
+from ._handover import KEY
 from ._initial import initial_state
 from ._options import Options
 from ._plan import make_plan
@@ -33,8 +34,8 @@ def quantize(inner: optax.GradientTransformation, **options: Any) -> optax.Gradi
             min_size: Parameters with fewer elements keep float32 state. The default is 4096.
             block_size: Elements that share a scale: a multiple of 8, by default 128.
             offload: Whether the state lives in host memory between steps.
-            weight_rounding: For 16-bit weights, "stochastic", "kahan", "residual8" or "nearest". It is right only if
-                `inner` gives the final update, so here, unlike in `adamw` and the like, the default is "nearest".
+            weight_rounding: For 16-bit weights, "stochastic", "kahan", "residual8" or "nearest". Under `step` the
+                default is "stochastic". `update` rounds only if asked, as `inner` may not be a whole optimizer.
             implementation: "xla", "cpu", "pallas" or "triton" to force a back end. By default, the fastest that works.
 
     Returns:
@@ -45,7 +46,7 @@ def quantize(inner: optax.GradientTransformation, **options: Any) -> optax.Gradi
         >>> tx = lowbit.quantize(optax.adabelief(1e-3), bits=4)
     """
     chosen = Options(**options)
-    return wrap(inner, chosen, Rounding(chosen.weight_rounding or "nearest", chosen.offload))
+    return wrap(inner, chosen, Rounding.of(chosen.weight_rounding, chosen.offload, complete=False))
 
 
 def wrap(
@@ -67,9 +68,11 @@ def wrap(
         plan = make_plan(planned or inner, options, params)
         return initial_state(inner, plan, options, params)._replace(residuals=rounding.init(params))
 
-    def advance(grads: Any, state: QuantizedState, params: Any, extra: Any, use_kernels: bool = True) -> Any:
+    def advance(
+        grads: Any, state: QuantizedState, params: Any, extra: Any, paths: Any, use_kernels: bool = True
+    ) -> Any:
         updates, new = update_moments(inner, options, grads, state, params, extra, use_kernels)
-        updates, residuals = rounding.apply(updates, grads, state.residuals, params, state.dither_step)
+        updates, residuals = rounding.apply(updates, grads, state.residuals, params, paths, state.dither_step)
         return updates, new._replace(dither_step=state.dither_step + 1, residuals=residuals)
 
     fused = fusion.fuse(advance, takes_gradients=True)
@@ -80,9 +83,10 @@ def wrap(
                 f"Expected the QuantizedState that init returns, not a {type(state).__name__}. "
                 "lowbit.import_state converts the state of a plain Optax optimizer."
             )
+        paths = rounding.to_round_now(updates, state.residuals, params)
         if _is_plain_optax(options, rounding, state, updates if params is None else params):
-            return advance(updates, state, params, extra, use_kernels=False)
-        return fused(updates, state, params, extra)
+            return advance(updates, state, params, extra, paths, use_kernels=False)
+        return fused(updates, state, params, extra, paths)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -91,6 +95,7 @@ def _is_plain_optax(options: Options, rounding: Rounding, state: QuantizedState,
     """Whether there is nothing to decode, move or round, so that the result can be Optax's to the last bit."""
     if options.bits != 32 or options.offload or options.implementation or jax.tree.leaves(state.residuals):
         return False
-    if rounding.mode != "nearest" and any(map(is_half, jax.tree.leaves(weights))):
+    is_rounded = rounding.mode != "nearest" or (KEY in state.residuals and not rounding.is_asked_for)
+    if is_rounded and any(map(is_half, jax.tree.leaves(weights))):
         return False
     return all(f" format={EXACT.name} " in key for groups in state.scales.values() for key in groups)

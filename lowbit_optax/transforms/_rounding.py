@@ -2,27 +2,23 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 
 from .. import _trees, fusion
-from ..formats import round_to
+from ._callers import rounded_by_no_later_part
+from ._halves import HALVES, compensated, dithered, is_half, residual_unit, stirred, update_to
+from ._handover import KEY, with_open_handover, without_handover
 from ._moments import at_rest, on_device, salt
 from ._options import ROUNDINGS, check_choice
 from ._placement import full
 
-HALVES = (np.dtype(jnp.bfloat16), np.dtype(np.float16))
-_NEAREST = np.uint32(2**31)
-_RESIDUAL_LEVELS = 127  # on each side, out to half a unit in the last place
-
-
-def is_half(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and leaf.dtype in HALVES
+__all__ = ["HALVES", "RoundWeightsState", "Rounding", "fresh_noise", "is_half", "residual_unit", "round_weights"]
 
 
 class RoundWeightsState(NamedTuple):
@@ -36,7 +32,9 @@ RoundWeightsState.__module__ = "lowbit_optax"  # Pickles name the class, so they
 
 
 def round_weights(mode: str = "stochastic") -> optax.GradientTransformation:
-    """Last in a chain: changes each update of a 16-bit weight to one that lands on a 16-bit value, without bias.
+    """Last in a chain: changes each update of a 16-bit weight so that `apply_updates` moves the weight without bias.
+
+    Optimizers of ours earlier in the chain leave the rounding to it.
 
     Args:
         mode: "stochastic" rounds up or down by chance and needs no memory. "kahan" carries what was rounded off in
@@ -56,11 +54,19 @@ def round_weights(mode: str = "stochastic") -> optax.GradientTransformation:
         return RoundWeightsState(jnp.zeros((), np.uint32), rounding.init(params))
 
     @functools.partial(fusion.fuse, takes_gradients=True)
-    def update(updates: Any, state: RoundWeightsState, params: Any) -> tuple[Any, RoundWeightsState]:
-        updates, residuals = rounding.apply(updates, updates, state.residuals, params, state.dither_step)
+    def advance(updates: Any, state: RoundWeightsState, params: Any, paths: Collection[str]) -> Any:
+        updates, residuals = rounding.apply(updates, updates, state.residuals, params, paths, state.dither_step)
         return updates, RoundWeightsState(state.dither_step + 1, residuals)
 
-    return optax.GradientTransformation(init, lambda updates, state, params=None: update(updates, state, params))
+    def update(updates: Any, state: RoundWeightsState, params: Any = None) -> tuple[Any, RoundWeightsState]:
+        return advance(updates, state, params, rounding.to_round_now(updates, state.residuals, params))
+
+    return optax.GradientTransformation(init, update)
+
+
+def fresh_noise(like: jax.Array, source: jax.Array, step: jax.Array, path: str) -> jax.Array:
+    """The noise for rounding the array at `path`. It starts from the moments' dither, which a kernel has at hand."""
+    return stirred(fusion.noise(like, step, salt(path), path), source, step)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,89 +78,96 @@ class Rounding:
         offload: Whether the residuals live in host memory.
         compensation: The type of Kahan's residuals.
         dtypes: The types of weight that it applies to.
+        is_asked_for: False if `mode` is only the default for `update`.
     """
 
     mode: str
     offload: bool = False
     compensation: np.dtype = HALVES[0]
     dtypes: tuple[np.dtype, ...] = HALVES
+    is_asked_for: bool = True
+
+    @classmethod
+    def of(cls, asked: str | None, offload: bool, *, complete: bool) -> "Rounding":
+        """`complete` says that the transformation is known to give a whole update, which can be rounded."""
+        return cls(asked or ("stochastic" if complete else "nearest"), offload, is_asked_for=asked is not None)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether its transformation takes its update for the final one."""
+        return self.is_asked_for or self.mode != "nearest"
+
+    @property
+    def residual_type(self) -> Any:
+        return {"kahan": self.compensation.name, "residual8": "int8"}.get(self.mode)
+
+    @property
+    def key(self) -> str:
+        return f"v1 mode={self.mode} dtype={self.residual_type}" if self.residual_type else "v1 no residuals"
 
     def init(self, params: Any) -> dict[str, dict[str, Any]]:
         residuals = {}
         for (path, param), (_, box) in zip(_trees.by_name(params).items(), _trees.entries(params)):
-            if self._residual_type and self._applies(param):
-                zeros = full(param, 0, jax.ShapeDtypeStruct(param.shape, self._residual_type))
+            if self.residual_type and self._applies(param):
+                zeros = full(param, 0, jax.ShapeDtypeStruct(param.shape, self.residual_type))
                 residuals[path] = _trees.rebox(
                     box, jax.device_put(zeros, jax.memory.Space.Host) if self.offload else zeros
                 )
         # Even with no residuals there is a key, or msgpack would drop those of a checkpoint without a word.
-        return {self._key: residuals} if any(map(is_half, jax.tree.leaves(params))) or residuals else {}
+        has_halves = any(map(is_half, jax.tree.leaves(params)))
+        return with_open_handover({self.key: residuals} if has_halves or residuals else {})
 
-    def apply(self, updates: Any, grads: Any, residuals: Any, params: Any, step: jax.Array) -> tuple[Any, Any]:
-        """The updates, rounded and in the types of the 16-bit `grads`, and the new residuals. Runs under `fuse`."""
-        new, gradients = _trees.by_name(updates), _trees.by_name(grads)
-        weights = _trees.by_name(grads if params is None else params)
-        paths = [path for path in new if self.mode != "nearest" and self._applies(weights.get(path))]
-        if paths and params is None:
+    def to_round_now(self, grads: Any, residuals: Any, params: Any) -> frozenset[str]:
+        """The paths whose updates `apply` is to round. `step`, or a later part of the chain, rounds the others."""
+        tree = grads if params is None else params
+        if not residuals and not any(map(self._applies, jax.tree.leaves(tree))):
+            return frozenset()
+        weights = _trees.by_name(tree)
+        names = weights if isinstance(params, optax.LookaheadParams) else _trees.by_name(grads)
+        paths = [path for path in names if self._applies(weights.get(path))]
+        if paths and params is None and self.mode != "nearest":
             raise ValueError(f"Rounding the 16-bit weight {paths[0]!r} needs it: pass params, or round to 'nearest'.")
-        self._check(residuals, paths)
-        carried = dict(residuals.get(self._key, {}))
-        for path in paths:
-            old = on_device(jax.tree.leaves(carried[path])[0], self.offload) if carried else None
-            noise = fusion.noise(weights[path], step, salt(path + " weight"), path)
-            new[path], residual = self._round(weights[path], new[path].astype(np.float32), old, noise)
-            if residual is not None:
-                carried[path] = _trees.with_leaves(carried[path], [at_rest(residual, self.offload)])
+        self._check(without_handover(residuals), paths)
+        if handover := residuals.get(KEY):
+            kept = {path for path in paths if self.residual_type and not handover.knows(path, weights[path])}
+            handover.requests.append((self, [path for path in paths if path not in kept]))
+            paths = sorted(kept)
+        return frozenset(rounded_by_no_later_part(paths) if paths and self.mode != "nearest" else ())
+
+    def apply(
+        self, updates: Any, grads: Any, residuals: Any, params: Any, paths: Collection[str], step: jax.Array
+    ) -> tuple[Any, Any]:
+        """The updates, rounded at `paths` and in the types of 16-bit `grads`, and the residuals. Runs under `fuse`."""
+        new, gradients, weights = _trees.by_name(updates), _trees.by_name(grads), _trees.by_name(params)
+        carried = dict(residuals.get(self.key, {}))
+        for path in sorted(paths):
+            weight, update = weights[path], new[path].astype(np.float32)
+            has_gradient = path in gradients and np.shape(gradients[path]) == weight.shape
+            noise = fresh_noise(weight, gradients[path] if has_gradient else update, step, path)
+            if self.residual_type:
+                target, carried[path] = self.compensate(weight, update, carried[path], noise)
+                new[path] = update_to(target, weight, update)
+            else:
+                new[path] = dithered(weight, update, noise)
         for path in new.keys() & gradients.keys():
             if is_half(gradients[path]):  # Optax's wrappers expect updates like the gradients.
                 new[path] = new[path].astype(gradients[path].dtype)
-        return _trees.with_leaves(updates, new.values()), {self._key: carried} if carried else residuals
+        return _trees.with_leaves(updates, new.values()), residuals | ({self.key: carried} if carried else {})
 
-    @property
-    def _residual_type(self) -> Any:
-        return {"kahan": self.compensation.name, "residual8": "int8"}.get(self.mode)
-
-    @property
-    def _key(self) -> str:
-        return f"v1 mode={self.mode} dtype={self._residual_type}" if self._residual_type else "v1 no residuals"
+    def compensate(self, weight: jax.Array, update: jax.Array, residual: Any, noise: jax.Array) -> tuple[Any, Any]:
+        """The new weight, as a float32, and its new residual as the state holds it."""
+        target, left = compensated(weight, update, on_device(jax.tree.leaves(residual)[0], self.offload), noise)
+        return target, _trees.with_leaves(residual, [at_rest(left, self.offload)])
 
     def _applies(self, weight: Any) -> bool:
         return hasattr(weight, "dtype") and weight.dtype in self.dtypes
 
     def _check(self, residuals: Any, paths: list[str]) -> None:
         found = {path: key for key, group in residuals.items() for path in group}
-        expected = dict.fromkeys(paths, self._key) if self._residual_type else {}
+        expected = dict.fromkeys(paths, self.key) if self.residual_type else {}
         for path in sorted(found.keys() | expected.keys()):
             if found.get(path) != expected.get(path):
                 raise ValueError(
                     f"The state's rounding residual for {path!r} is {found.get(path)!r}, "
                     f"but weight rounding {self.mode!r} on these weights takes {expected.get(path)!r}."
                 )
-
-    def _round(self, weight: jax.Array, update: jax.Array, residual: Any, noise: jax.Array) -> tuple[jax.Array, Any]:
-        dtype, weight = weight.dtype, weight.astype(np.float32)
-        if self.mode == "stochastic":
-            return _rounded(weight + update, dtype, noise) - weight, None
-        update += residual.astype(np.float32) * (1 if self.mode == "kahan" else residual_unit(weight, dtype))
-        target = _rounded(weight + update, dtype, _NEAREST)
-        left = update - (target - weight)
-        # The residual is dithered too, or a step far below its own precision would still vanish.
-        if self.mode == "kahan":
-            return target - weight, _rounded(left, self.compensation, noise).astype(self.compensation)
-        level = (
-            left / residual_unit(target, dtype)
-            + lax.bitcast_convert_type(noise, np.int32).astype(np.float32) * 2.0**-32
-        )
-        limit = np.float32(_RESIDUAL_LEVELS)
-        return target - weight, lax.clamp(-limit, jnp.round(level), limit).astype(np.int8)
-
-
-def _rounded(x: jax.Array, dtype: np.dtype, noise: Any) -> jax.Array:
-    return x if dtype == np.float32 else round_to(x, dtype, noise)
-
-
-def residual_unit(weight: jax.Array, dtype: np.dtype) -> jax.Array:
-    info = jnp.finfo(dtype)
-    octave = lax.bitcast_convert_type(lax.bitcast_convert_type(weight, np.int32) & 0x7F800000, np.float32)
-    # The floor keeps the unit a normal float32, which no device flushes to zero.
-    return jnp.maximum(octave, max(float(info.tiny), 2.0**-100)) * (float(info.eps) / (2 * _RESIDUAL_LEVELS))

@@ -6,10 +6,13 @@ from typing import Any
 import optax
 
 from .. import fusion
+from ._round_last import has_weights_to_round, update_and_round
 
 
 def step(tx: optax.GradientTransformation, grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
     """`tx.update` and then `optax.apply_updates`, fused so that the updates never reach memory.
+
+    If `tx` has one of our transformations anywhere in it, 16-bit weights are rounded once, after the whole of it.
 
     Under `jax.jit`, donate `params` and `state` and both are written in place. Take them in the order that they are
     returned, `params` first: JAX pairs donated arrays with results by shape, and a crossed pair costs a copy.
@@ -36,5 +39,7 @@ def step(tx: optax.GradientTransformation, grads: Any, state: Any, params: Any, 
 
 @fusion.fuse
 def _update_and_apply(params: Any, state: Any, grads: Any, extra: dict[str, Any], update: Any) -> tuple[Any, Any]:
+    if has_weights_to_round(params, state):
+        return update_and_round(lambda state: update(grads, state, params, **extra), grads, state, params)
     updates, state = update(grads, state, params, **extra)
     return optax.apply_updates(params, updates), state
