@@ -48,7 +48,8 @@ def test_a_saved_state_opens(name):
     for key, value in as_bytes(lowbit.dequantize(state), "decoded").items():
         np.testing.assert_allclose(value.view(np.float32), saved[key].view(np.float32), rtol=1e-6, err_msg=key)
     moved, _ = oracle.train(CASES[name], params(), 1, state=state, first=4)
-    assert oracle.error(moved, saved["next"], params()) < 0.01
+    # Each weight is rounded up or down by chance, so it may be the saved one's neighbour.
+    np.testing.assert_allclose(oracle.flat(moved), saved["next"], rtol=2**-7, atol=1e-3)
 
 
 def test_every_format_has_a_saved_state():
