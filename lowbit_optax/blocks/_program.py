@@ -66,12 +66,15 @@ class Port(NamedTuple):
 
     With `rows`, the array has less than a row for each row of elements. "same" is an input of one row, which all read.
     A key of REDUCTIONS is an output with that reduction of every FOLDED_ROWS rows, column by column.
+
+    A `shared` input is a scalar that is the same for all the leaves of a launch, so a back end need pass only one.
     """
 
     kind: Kind
     dtype: np.dtype
     per_byte: int = 1
     rows: str = ""
+    shared: bool = False
 
     def shape(self, layout: Layout) -> tuple[int, ...]:
         if self.rows:
