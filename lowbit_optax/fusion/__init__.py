@@ -7,6 +7,7 @@ from ._markers import Encoded, decode, encode, flat_index, move, noise
 from ._regions import SMALL
 from ._schedule import Launch, Member, Memory, Schedule, schedule
 from ._translate import Builder, is_elementwise
+from ._widen import in_float32
 
 __all__ = [
     "SMALL",
@@ -23,6 +24,7 @@ __all__ = [
     "encode",
     "flat_index",
     "fuse",
+    "in_float32",
     "is_elementwise",
     "move",
     "noise",
