@@ -1,6 +1,7 @@
 """A narrow signed average and its partner, splitting their bits where they are worth most."""
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 from jax import Array
@@ -42,7 +43,9 @@ class Pool:
         return select((signed == 0) & (partner < negligible), 0.0, partner)
 
 
+_ratio4 = functools.partial(NarrowRatio, "ratio4", 4, pooled=True)
+
 POOLS = {
-    ("ratio4", "log4"): Pool(NarrowRatio("ratio4", 4, levels=21, fine=5), Logarithmic("log4", 4, levels=12)),
-    ("ratio4", "log2"): Pool(NarrowRatio("ratio4", 4, levels=9, fine=2), Logarithmic("log2", 2, levels=7)),
+    ("ratio4", "log4"): Pool(_ratio4(levels=21, fine=5), Logarithmic("log4", 4, levels=12)),
+    ("ratio4", "log2"): Pool(_ratio4(levels=9, fine=2), Logarithmic("log2", 2, levels=7)),
 }

@@ -10,26 +10,35 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .base import OCTAVE, SIGN, Format, Noise, as_bits, as_float, clamp, largest
+from .base import MAGNITUDE, OCTAVE, SIGN, Format, Noise, as_bits, as_float, clamp, largest
 
-_ZERO = 0xFF  # The scale word's low bits.
+# A scale word with this bit has codes that wrap around, as two's complement does, so that zeroed codes are zeros.
+# Without it they count up from the least level.
+_WRAPPED = SIGN
+_NEGATIVES = 0xFF  # The scale word's low bits.
 _LEAST_GAP = 27 * OCTAVE  # 2**-100, far enough from underflow that both ends count in the gap.
 _FADE = 16  # From this code on, a decay of 0.96 moves a value by more than half a gap.
 
 
 @dataclasses.dataclass(frozen=True)
 class Ratio(Format):
-    """256 evenly spaced codes over the block's range. The scale word is the gap, with zero's code in its low byte."""
+    """256 evenly spaced levels over the block's range.
+
+    The scale word is the gap, with the number of negative levels in its low byte.
+    """
 
     def decode(self, codes: Array, scale: Array) -> Array:
-        return (codes - (scale & _ZERO)).astype(jnp.float32) * as_float(scale & ~_ZERO)
+        negatives, gap = scale & _NEGATIVES, as_float(scale & (MAGNITUDE & ~_NEGATIVES))
+        # Both products are exact, so zero is too.
+        middle = (128 - negatives).astype(jnp.float32) * gap
+        return _from_middle(codes, scale, negatives, self.bits) * (gap * 2.0**-24) + middle
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
         above, below = (as_float(jnp.maximum(jnp.max(bits), 0)) for bits in (as_bits(values), as_bits(values) ^ SIGN))
-        gap = jnp.maximum((as_bits(above * (1 / 254) + below * (1 / 254)) + _ZERO + 1) & ~_ZERO, _LEAST_GAP)
+        gap = jnp.maximum((as_bits(above * (1 / 254) + below * (1 / 254)) + 256) & ~_NEGATIVES, _LEAST_GAP)
         per_unit = 1 / as_float(gap)
-        zero = (below * per_unit).astype(jnp.int32) + 1
-        return _round(values * per_unit, zero.astype(jnp.float32), noise.element, reach=255), gap | zero
+        negatives = (below * per_unit).astype(jnp.int32) + 1
+        return _round(values * per_unit, 256, noise.element, reach=255) & 255, _WRAPPED | gap | negatives
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,16 +46,22 @@ class NarrowRatio(Format):
     """A few codes on each side of zero, up to the block's greatest magnitude. The scale word is the gap at zero.
 
     Attributes:
-      levels: The number of codes, which is odd. The middle one is zero.
+      levels: The number of levels, which is odd. The middle one is zero.
       fine: How many codes on each side are one gap apart. Those further out are a gap and a half apart.
+      pooled: Whether a pool stores the codes. It takes them counted from the least level.
     """
 
     relative: bool = True
     levels: int
     fine: int
+    pooled: bool = False
 
     def decode(self, codes: Array, scale: Array) -> Array:
-        place = (codes - self.levels // 2).astype(jnp.float32)
+        side = self.levels // 2
+        if self.pooled:
+            place = (codes - side).astype(jnp.float32)
+        else:
+            place, scale = _from_middle(codes, scale, side, self.bits) * 2.0**-28 + (8 - side), scale & MAGNITUDE
         return (place * 3 - clamp(place, -self.fine, self.fine)) * (as_float(scale) * 0.5)
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
@@ -55,10 +70,22 @@ class NarrowRatio(Format):
         thirds = values * ((1 / 3) / gap)
         place = thirds * 2 + clamp(thirds, -self.fine / 3, self.fine / 3)
         # With gaps this wide, sharing the partner's dither would correlate the two errors and bias their product.
-        return _round(place, float(side), noise.element * np.uint32(9), reach=side), as_bits(gap)
+        dither = noise.element * np.uint32(9)
+        if self.pooled:
+            return _round(place, side, dither, reach=side), as_bits(gap)
+        return _round(place, 16, dither, reach=side) & 15, _WRAPPED | as_bits(gap)
 
 
-def _round(place: Array, zero: Array | float, noise: Array, reach: int) -> Array:
+def _from_middle(codes: Array, scale: Array, negatives: Array | int, bits: int) -> Array:
+    """How many levels each code is above level `2**(bits - 1)`, times `2**(32 - bits)`.
+
+    At the top of an int32 the codes wrap around by themselves, which saves a mask.
+    """
+    first = ((scale >> 31) & negatives) - 2 ** (bits - 1)
+    return ((codes << (32 - bits)) + (first << (32 - bits))).astype(jnp.float32)
+
+
+def _round(place: Array, zero: int, noise: Array, reach: int) -> Array:
     """Rounds to a code, with dither that fades out away from zero.
 
     Dither doubles the variance of rounding, and only small codes need it: without, they never decay and they miss

@@ -133,8 +133,10 @@ def documented(name, codes, word, levels=None):
         top = 2 ** (bits - 1) - 1
         size = as_float(0x3F800000 + (codes & top) * (word % 32) * (2**23 // top)) - 1
         return np.where(codes > top, -size, size) * as_float(word - word % 32)
+    wrapped, word = word >> 31, word % 2**31
     if name == "ratio8":
-        return (codes - word % 256) * as_float(word - word % 256)
+        return ((codes + wrapped * word) % 256 - word % 256) * as_float(word - word % 256)
+    codes = np.where(wrapped, (codes + 7) % 16, codes)
     place, fine = codes - levels // 2, {15: 4, 21: 5, 9: 2}[levels]
     return (1.5 * place - 0.5 * np.clip(place, -fine, fine)) * as_float(word)
 
