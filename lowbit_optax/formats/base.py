@@ -9,6 +9,7 @@ from jax import Array, lax
 
 MAGNITUDE = 0x7FFFFFFF
 SIGN = -(1 << 31)
+INFINITY = 0x7F800000
 ONE = 0x3F800000
 OCTAVE = 1 << 23  # A positive float's bits are a piecewise-linear logarithm with this step per doubling.
 
