@@ -58,12 +58,6 @@ def check(name: str, kernel: BackEnd, reference: BackEnd, program: Program, layo
         raise KernelError(f"On first use, {name} got {wrong} of its sample's values wrong. {advice}")
 
 
-def sample_layouts(block: int, tail: int, count: int) -> list[Layout]:
-    """Up to two small leaves whose rows end in a block of `tail` elements, or in a whole one."""
-    shapes = [(21, 2 * block + tail), (5, block + tail)] if tail or count > 1 else [(32, 2 * block)]
-    return [Layout(shape, 1, block) for shape in shapes[:count]]
-
-
 def is_out_of_memory(error: Exception) -> bool:
     """JAX has no class for it."""
     return any(sign in str(error).lower() for sign in ("resource_exhausted", "out of memory", "out_of_memory"))

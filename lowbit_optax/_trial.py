@@ -17,8 +17,8 @@ def run(program: Program, leaves: Sequence[Leaf]) -> list[list[jax.Array]]:
     if _is_present(device):
         pallas.check_support()
         layouts = [leaf.layout for leaf in leaves]
-        tail = tiles.Edges.of(program, layouts).typical_tail(program, tiles.choose_tile(program, layouts, narrow=False))
-        _try_once(program, tuple(_agreement.sample_layouts(program.block, tail, len(leaves))), device)
+        tile = tiles.choose_tile(program, layouts, narrow=False)
+        _try_once(program, tiles.Edges.of(program, tile, layouts).samples(program, tile, len(leaves)), device)
     return pallas.run(program, leaves)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from .base import SIGN, as_bits, as_float, select
+from .base import SIGN, as_bits, as_float, as_unsigned, select
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
 _PLASTIC = np.uint32(0xC13FA9A9)  # 2**32 over the plastic number
@@ -47,7 +47,9 @@ def round_to(x: Array, dtype: DTypeLike, noise: Array) -> Array:
       noise: Uniform uint32 words. 0x80000000 rounds to nearest, ties away from zero.
     """
     if jnp.dtype(dtype) == jnp.bfloat16:
-        return select(x == x, as_float(round_bits(as_bits(x), 16, noise)), x)
+        # A NaN with all its bits set would wrap around to zero.
+        bits = jnp.minimum(as_unsigned(jnp.minimum(as_bits(x), 0x7FFF0000)), np.uint32(0xFFFF0000))
+        return as_float(round_bits(as_bits(bits), 16, noise))
     size = jnp.abs(x)
     # Subnormals are as far apart as the values of the lowest normal octave, so round them there.
     lift = select(size < _HALF_TINY, _HALF_TINY, jnp.zeros_like(size))

@@ -89,6 +89,10 @@ def _body(kernel: Kernel, capability: int | None, *refs: Any) -> None:
             value = inline(op, functools.partial(_ptx.compute, ptx), (), args)
         elif op.name == "clamp":
             value = lax.min(lax.max(args[0], -args[1]), args[1])
+        elif op.name == "nearest":
+            value = jnp.round(args[0]).astype(op.dtype)
+        elif op.name == "high_half":
+            value = lax.bitcast_convert_type((args[0] >> 16).astype(np.uint16), op.dtype)
         else:
             value = apply(op, args)
         values.append(value)

@@ -26,23 +26,38 @@ _GLOBAL = 1  # LLVM's number for the GPU's global address space.
 
 
 def compute(instruction: Instruction, op: Op, _refs: Sequence[Any], *args: Fragments) -> Fragments:
-    """The instruction on each element, or on each register of them."""
-    dtype, length = utils.dtype_to_ir_type(op.dtype), args[0].layout.vector_length
-    is_packed = instruction.pack > 1
-    words = ir.VectorType.get((length // instruction.pack,), _integer(32) if is_packed else dtype)
+    """The instruction on all of a thread's elements."""
+    length = args[0].layout.vector_length
+    elements = ir.VectorType.get((length,), utils.dtype_to_ir_type(op.dtype))
+    words, count = _as_words(elements), instruction.registers(op.dtype)
     registers = np.empty_like(args[0].registers)
     for index in np.ndindex(registers.shape):
         vectors = [x.registers[index] for x in args[: instruction.arity]]
-        vectors = [vector.bitcast(words, x) for x in vectors] if is_packed else vectors
-        operands = ([_element(x, i) for x in vectors] for i in range(words.shape[0]))
-        results = [utils.inline_ptx(instruction.ptx, *each, result_types=words.element_type) for each in operands]
-        registers[index] = vector.bitcast(ir.VectorType.get((length,), dtype), vector.from_elements(words, results))
+        packs = [np.split(_elements(vector.bitcast(_as_words(x.type), x)), length // instruction.pack) for x in vectors]
+        results = [
+            result
+            for operands in zip(*packs)
+            for result in utils.inline_ptx(
+                instruction.ptx, *np.concatenate(operands), result_types=[words.element_type] * count
+            )
+        ]
+        registers[index] = vector.bitcast(elements, vector.from_elements(words, results))
     return mgpu.FragmentedArray(_registers=registers, _layout=args[0].layout, _is_signed=utils.is_signed(op.dtype))
+
+
+def _as_words(elements: Any) -> ir.VectorType:
+    """A vector's type with narrow elements packed into 32-bit ones."""
+    count = utils.bitwidth(elements) // 32
+    return elements if count == elements.shape[0] else ir.VectorType.get((count,), _integer(32))
+
+
+def _elements(register: Any) -> np.ndarray:
+    return np.array([_element(register, i) for i in range(register.type.shape[0])], object)
 
 
 def prefetch(op: Op, refs: Sequence[Any], *where: Fragments) -> None:
     """The kernel operation "prefetch"."""
-    for _, address, mask in _addresses(op, refs, *where):
+    for _, address, mask in _addresses(op, refs, *where[:-1]):
         utils.inline_ptx("prefetch.global.L2 [$0];", address, predicate=mask)
 
 

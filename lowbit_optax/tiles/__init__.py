@@ -2,8 +2,8 @@
 
 from ._host import on_host
 from ._instructions import PREFETCH_FROM, Instruction, capability, instruction
-from ._kernel import THREADS, Access, Buffer, Kernel, Tile
-from ._lower import Edges, choose_tile
+from ._kernel import THREADS, Access, Buffer, Edges, Kernel, Tile
+from ._lower import choose_tile
 from ._run import run
 from ._table import FIRST_PORT, Grid, TableKernel, fresh_outputs, output_columns, table_kernel
 

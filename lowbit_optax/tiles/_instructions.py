@@ -15,8 +15,13 @@ _ON_ONE = {
     ("sqrt", "float32", "float32"): "sqrt.approx.ftz.f32 $0, $1;",
     ("rsqrt", "float32", "float32"): "rsqrt.approx.ftz.f32 $0, $1;",
     ("convert", "float32", "int32"): "cvt.rzi.s32.f32 $0, $1;",
+    ("nearest", "float32", "int32"): "cvt.rni.s32.f32 $0, $1;",
     # LLVM would narrow the packing of codes to 16-bit instructions, which the GPU has to imitate.
     ("shift_left", "uint32", "uint32"): "shl.b32 $0, $1, $2;",
+}
+_ON_TWO = {
+    ("convert", "bfloat16", "float32"): "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, 0xffff0000; }",
+    ("high_half", "int32", "bfloat16"): "prmt.b32 $0, $1, $2, 0x7632;",
 }
 _CLAMP = "min.NaN.xorsign.abs.f32 $0, $1, $2;"
 PREFETCH_FROM = 90  # Some older cards have too small a cache for what is prefetched.
@@ -24,11 +29,15 @@ _EACH_BYTE = 0x01010101
 
 
 class Instruction(NamedTuple):
-    """PTX whose operands are the result and then the first `arity` arguments, `pack` elements to a register."""
+    """PTX for `pack` elements. Its operands are the result's registers, then those of the first `arity` arguments."""
 
     ptx: str
     arity: int
     pack: int = 1
+
+    def registers(self, dtype: np.dtype) -> int:
+        """How many registers the elements of one operand take."""
+        return self.pack * dtype.itemsize // 4
 
 
 def capability(otherwise: str) -> int:
@@ -40,11 +49,14 @@ def instruction(op: Op, args: list[Op], tile: Tile, capability: int) -> Instruct
     """The PTX for an elementwise operation on a card of this compute capability, such as 90, if there is any."""
     if not args:
         return None
+    key = op.name, args[0].dtype.name, op.dtype.name
     if op.name == "clamp" and capability >= 86:
         return Instruction(_CLAMP, 2)
+    if op.kind == Kind.ELEMENT and tile.vector > 1 and (ptx := _ON_TWO.get(key)):
+        return Instruction(ptx, 1, 2)
     if op.dtype == np.uint8 and op.kind == Kind.ELEMENT and tile.in_bytes:
         return _on_four_bytes(op, args[-1])
-    ptx = _ON_ONE.get((op.name, args[0].dtype.name, op.dtype.name))
+    ptx = _ON_ONE.get(key)
     return Instruction(ptx, len(args)) if ptx else None
 
 

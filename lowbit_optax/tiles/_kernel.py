@@ -1,11 +1,12 @@
 """A kernel: straight-line code for one tile of consecutive blocks, run once for each tile."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 
-from ..blocks import Layout, Op, Port
+from ..blocks import Layout, Op, Port, Program
 
 THREADS = 128  # To a tile: one warpgroup.
 
@@ -36,6 +37,36 @@ class Tile(NamedTuple):
     def count(self, layout: Layout) -> int:
         """How many tiles a leaf takes. Each leaf starts a new one."""
         return -(-layout.rows * layout.blocks_per_row // self.blocks)
+
+
+class Edges(NamedTuple):
+    """What a kernel must allow for at the ends of leaves and rows.
+
+    Attributes:
+        padded: Whether a leaf's last tile may lack blocks.
+        ragged: Whether a row may end in a short block.
+        straddles: Whether a short block's halves may not end where its quarters do, so that two threads share a byte.
+    """
+
+    padded: bool
+    ragged: bool
+    straddles: bool
+
+    @classmethod
+    def of(cls, program: Program, tile: Tile, layouts: Sequence[Layout]) -> "Edges":
+        return cls(
+            any(layout.rows * layout.blocks_per_row % tile.blocks for layout in layouts),
+            any(layout.tail for layout in layouts),
+            program.parts == 4 and any(layout.tail % 4 in (1, 2) for layout in layouts),
+        )
+
+    def samples(self, program: Program, tile: Tile, count: int) -> tuple[Layout, ...]:
+        """One or two small leaves that take just this kernel, and span several of its tiles."""
+        tail = self.ragged * tile.vector * program.parts % program.block
+        if self.ragged and tile.vector == 1:
+            tail = program.block // 8 * 4 + (1 if self.straddles else 3)
+        shapes = [(tile.blocks + self.padded, 2 * program.block + tail), (tile.blocks, program.block + tail)]
+        return tuple(Layout(shape, 1, program.block) for shape in shapes[:count])
 
 
 class Buffer(NamedTuple):
@@ -69,8 +100,11 @@ class Kernel(NamedTuple):
     - Values are of kind BLOCK or ELEMENT, and an elementwise operation's arguments have its kind: "widen" broadcasts.
     - "block" counts the blocks of the whole launch, and "lane" the columns of a value, as uint32.
     - "load" and "store" have an Access as their value. A masked load gives anything.
-    - "prefetch" is a load that only brings its memory into the cache.
+    - "prefetch" is a load that only brings its memory into the cache. Its last argument, which it ignores, is
+      a load that shares out the elements among the threads in the same way.
     - "clamp" holds its first argument between its second and the negative of that.
+    - "high_half" is the bfloat16 with the high bits of an int32.
+    - "nearest" is "round" and then "convert".
     - Masks and shifts may be on uint8.
     - "barrier" waits until the tile's threads have made their earlier loads and stores.
     - There is no "not", and nothing converts to or from bool.

@@ -31,12 +31,8 @@ class Extent(NamedTuple):
         return cls(first, layout.rows * layout.blocks_per_row, layout.blocks_per_row, -layout.columns % layout.block)
 
 
-class Found(NamedTuple):
-    """The leaf that a block is in: its position in the launch, its size, and whether blocks may be past its end."""
-
-    leaf: Value | int
-    extent: Extent
-    is_padded: bool
+# The position among the launch's of the leaf that a block is in, and that leaf's size.
+Found = tuple[Value | int, Extent]
 
 
 def among(builder: Builder, block: Value, tile: Tile, layouts: Sequence[Layout]) -> Found:
@@ -51,12 +47,10 @@ def among(builder: Builder, block: Value, tile: Tile, layouts: Sequence[Layout])
                 chosen = builder.where(is_reached, number, chosen)
         return chosen
 
-    extent = Extent(*map(select, zip(*map(Extent.of, layouts, firsts))))
-    is_padded = any(layout.rows * layout.blocks_per_row % tile.blocks for layout in layouts)
-    return Found(select(range(len(layouts))), extent, is_padded)
+    return select(range(len(layouts))), Extent(*map(select, zip(*map(Extent.of, layouts, firsts))))
 
 
 def in_table(builder: Builder, block: Value, tile: Tile) -> Found:
     """Reads the leaf's size from the first columns of the tile's row."""
     columns = range(len(Extent._fields))
-    return Found(0, Extent(*(builder.emit("column", [], np.uint32, Kind.BLOCK, i) for i in columns)), True)
+    return 0, Extent(*(builder.emit("column", [], np.uint32, Kind.BLOCK, i) for i in columns))

@@ -14,37 +14,14 @@ import numpy as np
 
 from ..blocks import REDUCTIONS, Kind, Layout, Op, Port, Program, UnsupportedError, identity
 from ._builder import Builder, Value
-from ._kernel import Access, Tile
+from ._kernel import Access, Edges, Tile
 from ._leaves import Found
-from ._shortcuts import as_byte, compute
+from ._shortcuts import as_byte, compute, shift_left
 
 MAX_BLOCK = 1024  # 32 elements to each thread of a warp. More would not stay in registers.
 _PER_THREAD = 16  # Enough to keep many loads in flight and to spread the cost of a block's scales.
 _LOADS = 4  # From each array, by each thread. More of them would only make the code longer.
 _AHEAD = 3 * 2**20  # bytes read by the tiles between one and the one that it prefetches for
-
-
-class Edges(NamedTuple):
-    """What a kernel must allow for at the ends of rows.
-
-    Attributes:
-        ragged: Whether any row ends in a short block.
-        straddles: Whether a short block's halves may not end where its quarters do, so that two threads share a byte.
-    """
-
-    ragged: bool
-    straddles: bool
-
-    @classmethod
-    def of(cls, program: Program, layouts: Sequence[Layout]) -> "Edges":
-        straddles = program.parts == 4 and any(layout.tail % 4 in (1, 2) for layout in layouts)
-        return cls(any(layout.tail for layout in layouts), straddles)
-
-    def typical_tail(self, program: Program, tile: Tile) -> int:
-        """The length of a short block that needs just this kernel, or 0."""
-        if tile.vector == 1 and self.ragged:
-            return program.block // 2 // 4 * 4 + (1 if self.straddles else 3)
-        return self.ragged * tile.vector * program.parts % program.block
 
 
 def choose_tile(program: Program, layouts: Sequence[Layout], *, narrow: bool, widest: int = 8) -> Tile:
@@ -91,7 +68,7 @@ def lower(
         if op.name == "start":
             return [place.block * program.block - place.row * place.gap(1)]
         if op.name == "lane":
-            return [piece.lane for piece in place.pieces]
+            return place.lanes
         if op.name in REDUCTIONS:
             kept = [builder.where(piece.exists, x, identity(op)) for piece, x in zip(place.pieces, pieces(args[0]))]
             folded = functools.reduce(functools.partial(builder.apply, REDUCTIONS[op.name]), kept)
@@ -142,9 +119,9 @@ class _Place:
         self._full, self._parts, self._ragged = program.block, program.parts, edges.ragged
 
         number = builder.emit("block", [], np.uint32, Kind.BLOCK)
-        self._leaf, self._extent, is_padded = find(builder, number, tile)
+        self._leaf, self._extent = find(builder, number, tile)
         self.block = number - self._extent.first
-        self._live = self.block < self._extent.blocks if is_padded else None
+        self._live = self.block < self._extent.blocks if edges.padded else None
 
         self.row, self._length = builder.lift(0), builder.lift(self._full)
         if self._ragged:
@@ -152,11 +129,14 @@ class _Place:
             last = self.block + 1 >= (self.row + 1) * self._extent.per_row
             self._length = builder.where(last, self._length - self.gap(1), self._length)
 
-        self.pieces = []
+        self.pieces, self.lanes = [], []
         lane, part = builder.emit("lane", [], np.uint32, Kind.ELEMENT), self._bytes(self._parts)
         longest = self._full // self._parts
         for k, first in itertools.product(range(self._parts), range(0, longest, tile.width)):
-            position = lane + first + (part * k if self._ragged else longest * k)
+            offset = builder.lift(part * k if self._ragged else longest * k) + first
+            position = lane + offset
+            # The same, with what is known of each element at compile time as a term of its own.
+            self.lanes.append((lane & 2**32 - tile.vector) + offset + (lane & tile.vector - 1))
             in_part = lane + first < part if self._ragged or first + tile.width > longest else None
             in_block = position < self._length if self._ragged and k else None
             self.pieces.append(_Piece(position, builder.all(in_part, in_block)))
@@ -176,7 +156,7 @@ class _Place:
         inside = self.block + (2 * ahead + 2 if self._ragged else ahead) < self._extent.blocks
         for load in loads:
             *where, offset, _ = load.args
-            args = [*where, offset + ahead * load.op.value.stride, builder.lift(inside, kind=load.op.kind)]
+            args = [*where, offset + ahead * load.op.value.stride, builder.lift(inside, kind=load.op.kind), load]
             builder.emit("prefetch", args, load.op.dtype, load.op.kind, load.op.value)
 
     def read(self, port: Port, buffers: tuple[int, ...]) -> list[Value]:
@@ -209,7 +189,9 @@ class _Place:
             bits, sharing = 8 // port.per_byte, len(self.pieces) // port.per_byte
             codes = [self._code(piece, x, bits) for piece, x in zip(self.pieces, values)]
             for i in range(sharing):
-                word = functools.reduce(Value.__or__, (code << k * bits for k, code in enumerate(codes[i::sharing])))
+                word = functools.reduce(
+                    Value.__or__, (shift_left(code, k * bits) for k, code in enumerate(codes[i::sharing]))
+                )
                 self._access(port, buffers, self.pieces[i], word.astype(port.dtype))
 
     def _end_reads(self) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import jax
 
 from ..blocks import Layout, Leaf, Port, Program
-from ._kernel import Buffer, Kernel
+from ._kernel import Buffer, Edges, Kernel
 from ._leaves import among
-from ._lower import Edges, choose_tile, lower
+from ._lower import choose_tile, lower
 
 _MAX_POINTERS = 500  # A CUDA kernel's parameters may take 4 KB.
 
@@ -59,5 +59,5 @@ def _kernel(program: Program, layouts: tuple[Layout, ...], narrow: bool) -> Kern
         buffers=tuple(buffers),
         operands=operands,
         results=tuple(buffer for written in outputs for buffer in written),
-        ops=lower(program, tile, Edges.of(program, layouts), find, list(zip(*inputs)), list(zip(*outputs))),
+        ops=lower(program, tile, Edges.of(program, tile, layouts), find, list(zip(*inputs)), list(zip(*outputs))),
     )

@@ -23,8 +23,11 @@ def compute(builder: Builder, op: Op, args: list[Value], in_bytes: bool) -> Valu
     if op.name == "convert" and op.dtype.name == "bfloat16" and x.op.name == "bitcast":
         masked = x.args[0]
         if masked.op.name == "and" and masked.args[1].constant == _HIGH_HALF:
-            high = (masked.args[0].astype(np.uint32) >> 16).astype(np.uint16)
-            return builder.emit("bitcast", [high], op.dtype, high.op.kind)
+            return builder.emit("high_half", masked.args[:1], op.dtype, masked.op.kind)
+    if op.name == "convert" and op.dtype == np.int32 and x.op.name == "round":
+        return builder.emit("nearest", x.args, op.dtype, x.op.kind)
+    if op.name == "mul" and op.dtype == np.uint32 and args[1].constant is not None and _is_position(x):
+        return _multiplied(x, args[1].constant)
     if in_bytes and op.kind == Kind.ELEMENT and (byte := _on_bytes(op, args)):
         return byte.astype(op.dtype)
     return builder.compute(op, args)
@@ -42,13 +45,37 @@ def as_byte(x: Value, bits: int) -> Value:
     return x.astype(np.uint8)
 
 
+def shift_left(x: Value, bits: int) -> Value:
+    """`x << bits`. A byte's masks go last, where they join the next operation."""
+    constant: Any = x.args[1].constant if x.op.dtype == np.uint8 and len(x.args) == 2 and bits else None
+    if x.op.name == "and" and constant is not None:
+        return shift_left(x.args[0], bits) & (constant << bits & 255)
+    if x.op.name == "shift_right_logical" and constant == bits:
+        return x.args[0] & (255 << bits & 255)
+    return x << bits
+
+
+def _is_position(x: Value) -> bool:
+    """Whether it is a sum of multiples of the lanes, and of values that a whole block shares."""
+    if x.op.name in ("add", "mul", "and"):
+        return x.op.kind == Kind.ELEMENT and all(map(_is_position, x.args))
+    return x.op.name in ("lane", "widen", "const")
+
+
+def _multiplied(x: Value, factor: int) -> Value:
+    """Term by term. A thread's elements then differ by constants, and each takes one addition."""
+    if x.op.name == "add":
+        return _multiplied(x.args[0], factor) + _multiplied(x.args[1], factor)
+    return x * factor
+
+
 def _on_bytes(op: Op, args: list[Value]) -> Value | None:
     """The operation on the bytes that its arguments were widened from, if that loses no bit."""
     x, y = (_byte(arg) for arg in args) if len(args) == 2 else (None, None)
     if x and y and op.name == "or":
         return x | y
     if x and op.name == "shift_left" and (bits := args[1].constant) in range(8) and _greatest(x) << bits < 256:
-        return x << bits
+        return shift_left(x, bits)
     return None
 
 

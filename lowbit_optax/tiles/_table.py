@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..blocks import Layout, Op, Program
-from ._kernel import Tile
+from ._kernel import Edges, Tile
 from ._leaves import Extent, in_table
-from ._lower import Edges, lower
+from ._lower import lower
 
 FIRST_PORT = len(Extent._fields)
 _INDEX_SIZE = 1024  # A longer index wastes fewer tiles at the end of each leaf.

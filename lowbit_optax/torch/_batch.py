@@ -102,7 +102,8 @@ def _choose_kernels(script: Script, misalignments: bytes) -> list[tuple[tiles.Ti
     """For each call, the widest loads that its shape and its addresses allow."""
     kernels = []
     for program, layout, _, places in script.calls:
-        tile, edges = tiles.choose_tile(program, [layout], narrow=True), tiles.Edges.of(program, [layout])
+        tile = tiles.choose_tile(program, [layout], narrow=True)
+        edges = tiles.Edges.of(program, tile, [layout])
         ports = [*program.inputs, *(program.outputs[i] for i in tiles.fresh_outputs(program))]
         is_aligned = not any(
             misalignments[place.slot] % (tile.vector * port.dtype.itemsize)
@@ -110,8 +111,9 @@ def _choose_kernels(script: Script, misalignments: bytes) -> list[tuple[tiles.Ti
             if port.kind == Kind.ELEMENT and place is not None and place.slot >= 0
         )
         # One kernel takes anything. Another would cost more to launch than it saves on a small leaf.
-        if not is_aligned or (edges.ragged and layout.size < fusion.SMALL):
-            tile, edges = tiles.choose_tile(program, [layout], narrow=True, widest=1), edges._replace(ragged=True)
+        if not is_aligned or (any(edges) and layout.size < fusion.SMALL):
+            tile = tiles.choose_tile(program, [layout], narrow=True, widest=1)
+            edges = edges._replace(padded=True, ragged=True)
         kernels.append((tile, edges))
     return kernels
 

@@ -30,7 +30,7 @@ def launcher(program: Program, tile: tiles.Tile, edges: tiles.Edges, device: tor
             launch = triton.launcher(tiles.table_kernel(program, tile, edges))
     # The CPU kernel compiles much faster than XLA does, but lacks what only the programs for scalars need.
     reference = functools.partial(_backends.run, implementation=None if program.blockwise else "xla")
-    layouts = _agreement.sample_layouts(program.block, edges.typical_tail(program, tile), 2)
+    layouts = edges.samples(program, tile, 2)
     with on_host(), made_current(device):
         run = functools.partial(_run, launch, tile, device)
         _agreement.check(f"the Triton kernel on {device}", run, reference, program, layouts)

@@ -23,6 +23,7 @@ _TEMPLATES = {name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()} | {
     "shift_right_logical": "({0}.to(tl.uint32) >> {1}.to(tl.uint32)).to({type})",
     "shift_right_arithmetic": "({0}.to(tl.int32) >> {1}.to(tl.int32)).to({type})",
     "clamp": "tl.minimum(tl.maximum({0}, -{1}, tl.PropagateNan.ALL), {1}, tl.PropagateNan.ALL)",
+    "high_half": "({0} >> 16).to(tl.uint16).to({type}, bitcast=True)",
     # In 64 bits, as the card's own are too rough for 1 - b2**count. They run once for each leaf.
     "exp": "tl.exp({0}.to(tl.float64)).to({type})",
     "log": "tl.log({0}.to(tl.float64)).to({type})",
@@ -37,6 +38,7 @@ _TEMPLATES = {name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()} | {
     "reduce_sum": "tl.reduce({0}, 1, tl.standard._sum_combine)",
     "barrier": "tl.debug_barrier()",
 }
+_TEMPLATES["nearest"] = _TEMPLATES["round"] + ".to({type})"
 _FOR_INTEGERS = {"div": "{0} // {1}", "neg": "~{0} + 1"}
 # Triton's own pass over a NaN, where XLA's return it.
 _ANY_NAN = _TEMPLATES["reduce_sum"].format("tl.where({0} == {0}, 0.0, {0})")
@@ -62,9 +64,11 @@ def source(kernel: Kernel | TableKernel, target: int | str) -> str:
         parameters = ["table", "index", "shift"]
         lines = [
             "row = table + tl.load(table + index + (tl.program_id(0) >> shift))",
-            f"if tl.program_id(0).to(tl.int64) * {kernel.tile.blocks} >= tl.load(row) + tl.load(row + 1):",
+            f"if tl.program_id(0).to(tl.uint32) * {kernel.tile.blocks} - {_column(0)} >= {_column(1)}:",
             "    return",
         ]
+        columns = {op.value.buffers[0] for op in kernel.ops if op.name in ("load", "store") and op.value.stride}
+        lines += [f"address{column} = tl.load(row + {column})" for column in sorted(columns)]
     lines += [f"v{i} = {_expression(kernel, op, target)}" for i, op in enumerate(kernel.ops)]
     return f"def {NAME}({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
 
@@ -80,7 +84,7 @@ def _expression(kernel: Kernel | TableKernel, op: Op, target: int | str) -> str:
     if op.name == "block":
         return f"tl.program_id(0).to({dtype}) * {tile.blocks} + tl.arange(0, {tile.blocks}).to({dtype})"
     if op.name == "column":
-        return f"tl.broadcast_to(tl.load(row + {op.value}).to({dtype}), {shape})"
+        return f"tl.broadcast_to({_column(op.value)}, {shape})"
     if op.name == "lane":
         return f"tl.broadcast_to(tl.arange(0, {tile.width})[None, :], {shape}).to({dtype})"
     if op.name == "widen":
@@ -88,13 +92,22 @@ def _expression(kernel: Kernel | TableKernel, op: Op, target: int | str) -> str:
     if op.name in ("load", "store", "prefetch"):
         return _access(kernel, op, target, *args)
     if isinstance(target, int) and (ptx := instruction(op, [kernel.ops[i] for i in op.args], tile, target)):
-        constraints = "=" + ",".join("r" * (1 + ptx.arity))
+        types = [op.dtype, *(kernel.ops[i].dtype for i in op.args[: ptx.arity])]
+        constraints = ",".join(
+            "=" * (i == 0) + ("f" if x == np.float32 else "r")
+            for i, x in enumerate(types)
+            for _ in range(ptx.registers(x))
+        )
         operands = ", ".join(args[: ptx.arity])
         return f"tl.inline_asm_elementwise({ptx.ptx!r}, {constraints!r}, [{operands}], {dtype}, True, {ptx.pack})"
     if target == INTERPRETER and op.name == "convert" and op.dtype.name == "bfloat16":
         return _TO_BFLOAT16.format(*args)
     special = _FOR_FLOATS if op.dtype == np.float32 else _FOR_INTEGERS
     return (special.get(op.name) or _TEMPLATES[op.name]).format(*args, type=dtype)
+
+
+def _column(number: int) -> str:
+    return f"tl.load(row + {number}).to(tl.uint32)"
 
 
 def _type(op: Op) -> str:
@@ -110,7 +123,11 @@ def _access(kernel: Kernel | TableKernel, op: Op, target: int | str, leaf: str, 
     address = f"({start}){'[:, None]' * (op.kind == Kind.ELEMENT)} + {offset}.to(tl.int64)"
     if op.name == "prefetch":
         count = kernel.tile.vector if op.kind == Kind.ELEMENT else 1
-        return _prefetch(address, mask, count) if isinstance(target, int) and target >= PREFETCH_FROM else "0"
+        return (
+            _prefetch(address, mask, *value, count=count)
+            if isinstance(target, int) and target >= PREFETCH_FROM
+            else "0"
+        )
     if op.kind == Kind.ELEMENT:
         # Told the same vector for every type, Triton gives all elements one layout and moves none between threads.
         vector = kernel.tile.vector
@@ -119,18 +136,18 @@ def _access(kernel: Kernel | TableKernel, op: Op, target: int | str, leaf: str, 
     return f"tl.{op.name}({', '.join([address, *value, mask])})"
 
 
-def _prefetch(address: str, mask: str, count: int) -> str:
+def _prefetch(address: str, mask: str, like: str, *, count: int) -> str:
     """One instruction for each `count` neighbouring elements. Triton has none of its own."""
     ptx = f"{{ .reg .pred p; setp.ne.u32 p, ${2 * count}, 0; @p prefetch.global.L2 [${count}]; }}"
-    constraints = ",".join(kind for kind in ("=r", "l", "r") for _ in range(count))
-    operands = f"[({address}).to(tl.int64), {mask}.to(tl.int32)]"
+    constraints = ",".join(kind for kind in ("=r", "l", "r", "f") for _ in range(count))
+    operands = f"[({address}).to(tl.int64), {mask}.to(tl.int32), {like}.to(tl.float32)]"
     return f"tl.inline_asm_elementwise({ptx!r}, {constraints!r}, {operands}, tl.int32, False, {count})"
 
 
 def _pointer(kernel: Kernel | TableKernel, op: Op, leaf: str) -> str:
     first, *others = op.value.buffers
     if isinstance(kernel, TableKernel):
-        word = f"tl.load(row + {first})" if op.value.stride else f"(row + {first})"
+        word = f"address{first}" if op.value.stride else f"(row + {first})"
         return f"{word}.to(tl.pointer_type({_type(op)}))"
     pointer = f"buffer{first}"
     for number, buffer in enumerate(others, 1):

@@ -42,7 +42,7 @@ def test_a_kernel_is_tried_once_for_all_shapes(on_card):
     calls = on_card(xla.run)
     with warnings.catch_warnings(action="error"):
         train({"a": (512, 512), "b": (256, 1024)})
-    assert sorted(leaves[0].layout.shape for leaves in calls) == [(32, 256), (256, 1024), (512, 512)]
+    assert sorted(leaves[0].layout.shape for leaves in calls) == [(16, 256), (256, 1024), (512, 512)]
 
 
 def changed(dtype, change):
