@@ -6,6 +6,7 @@ import hashlib
 import importlib.resources
 import re
 import sys
+import threading
 from collections.abc import Sequence
 
 import jax
@@ -25,14 +26,20 @@ def run(program: Program, leaves: Sequence[Leaf], after: Sequence[jax.Array] = (
     """Runs all the leaves in one call, once `after` is ready. Returns each one's outputs, in the ports' shapes."""
     arguments: list[jax.Array] = []
     results: list[jax.ShapeDtypeStruct] = []
-    aliases, slots = {}, []
+    aliases: dict[int, int] = {}
+    slots: list[list[tuple[int, int]]] = []
     for leaf in leaves:
-        first, first_result = len(arguments), len(results)
-        aliases.update({first + source: first_result + target for source, target in program.aliases})
-        arguments += [x.reshape(port.shape(leaf.layout)) for port, x in zip(program.inputs, leaf.operands)]
+        read = []
+        for i, (port, x) in enumerate(zip(program.inputs, leaf.operands)):
+            if port.shared and slots:
+                read.append(i)  # The first leaf's operands come first.
+            else:
+                read.append(len(arguments))
+                arguments.append(x.reshape(port.shape(leaf.layout)))
+        written = range(len(results), len(results) + len(program.outputs))
         results += [jax.ShapeDtypeStruct(port.shape(leaf.layout), port.dtype) for port in program.outputs]
-        slots.append([(ARGUMENT, i) for i in range(first, len(arguments))])
-        slots[-1] += [(RESULT, i) for i in range(first_result, len(results))]
+        aliases.update({read[source]: written[target] for source, target in program.aliases})
+        slots.append([(ARGUMENT, i) for i in read] + [(RESULT, i) for i in written])
     target, table = prepare(program, [leaf.layout for leaf in leaves], slots)
     outputs = iter(jax.ffi.ffi_call(target, results, input_output_aliases=aliases)(*arguments, *after, table=table))
     return [[next(outputs) for _ in program.outputs] for _ in leaves]
@@ -72,14 +79,16 @@ def _register(program: Program, ragged: bool) -> str:
           %error = call ptr inttoptr (i64 {_handle()} to ptr)(ptr %frame, ptr @blocks)
           ret ptr %error
         }}"""
-    if target not in _registered:
-        function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_llvm.address_of("handler", kernel + handler))
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(function), platform="cpu")
-        _registered.add(target)
+    with _registering:  # XLA refuses a second handler of one name, and threads may take their first steps together.
+        if target not in _registered:
+            function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_llvm.address_of("handler", kernel + handler))
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(function), platform="cpu")
+            _registered.add(target)
     return target
 
 
 _registered: set[str] = set()
+_registering = threading.Lock()
 
 
 @functools.cache
