@@ -24,13 +24,15 @@ def run(program: Program, leaves: Sequence[Leaf], launch: Launch, *, narrow: boo
         launch: Runs a kernel on its flat operands and returns its flat results.
         narrow: Whether the kernel's values must be a power of two wide.
     """
-    most = max(_MAX_POINTERS // len(program.inputs + program.outputs), 1)
+    shared = sum(port.shared for port in program.inputs)
+    most = max((_MAX_POINTERS - shared) // (len(program.inputs + program.outputs) - shared), 1)
     size = math.ceil(len(leaves) / math.ceil(len(leaves) / most))  # Equal groups may share a kernel.
     outputs = []
     for first in range(0, len(leaves), size):
         group = leaves[first : first + size]
         kernel = _kernel(program, tuple(leaf.layout for leaf in group), narrow)
-        results = iter(launch(kernel, [operand.reshape(-1) for leaf in group for operand in leaf.operands]))
+        own = [x for leaf in group[1:] for port, x in zip(program.inputs, leaf.operands) if not port.shared]
+        results = iter(launch(kernel, [x.reshape(-1) for x in (*group[0].operands, *own)]))
         outputs += [[next(results).reshape(port.shape(leaf.layout)) for port in program.outputs] for leaf in group]
     return outputs
 
@@ -43,7 +45,10 @@ def _kernel(program: Program, layouts: tuple[Layout, ...], narrow: bool) -> Kern
         buffers.append(Buffer(port, layout))
         return len(buffers) - 1
 
-    inputs = [[add(port, layout) for port in program.inputs] for layout in layouts]
+    inputs = [[add(port, layouts[0]) for port in program.inputs]]
+    inputs += [
+        [i if port.shared else add(port, layout) for i, port in enumerate(program.inputs)] for layout in layouts[1:]
+    ]
     operands = len(buffers)
     sources = {output: source for source, output in program.aliases}
     outputs = [
