@@ -47,10 +47,11 @@ def with_options(rule: Callable[..., Any], build: Callable[..., Any], *, complet
     own = inspect.Signature(parameters)
 
     def factory(*args: Any, injected: tuple[Any, Any] = ({}, {}), **kwargs: Any) -> Any:
-        for name in kwargs.keys() & _REPLACED_BY_BITS:
-            raise TypeError(f"{factory.__name__} has no {name}. Use bits, for example bits='bfloat16'.")
         static, initial = injected
         kwargs |= static | {name: _unrounded(kwargs[name], first) for name, first in initial.items()}
+        for name in _REPLACED_BY_BITS:
+            if kwargs.pop(name, None) is not None:  # None is Optax's default, which configurations often spell out.
+                raise TypeError(f"{factory.__name__} has no {name}. Use bits, for example bits='bfloat16'.")
         options = {name: kwargs.pop(name) for name in kwargs.keys() & _OPTIONS.keys()}
         return build(own.bind(*args, **kwargs).arguments, options, initial)
 
