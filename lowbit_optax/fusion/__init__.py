@@ -3,7 +3,7 @@
 from ._execute import Executor
 from ._fuse import fuse, trace
 from ._graph import Graph, Node
-from ._markers import Encoded, decode, encode, flat_index, move, noise
+from ._markers import Encoded, decode, encode, flat_index, move, noise, straight_through
 from ._schedule import Launch, Member, Memory, Schedule, schedule
 from ._translate import Builder, is_elementwise
 from ._widen import in_float32
@@ -27,5 +27,6 @@ __all__ = [
     "move",
     "noise",
     "schedule",
+    "straight_through",
     "trace",
 ]

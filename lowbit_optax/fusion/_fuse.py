@@ -3,7 +3,7 @@
 import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,10 @@ from ._execute import Executor
 from ._graph import Graph
 from ._readers import is_computed, waits
 from ._schedule import Memory, schedule
+from ._snapshot import snapshot
 
 _fusing: contextvars.ContextVar[Any] = contextvars.ContextVar("fusing", default=None)
-_graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
+_graphs: weakref.WeakKeyDictionary[Any, dict[bool, Graph]] = weakref.WeakKeyDictionary()
 
 
 def _is_fusing() -> bool:
@@ -32,12 +33,11 @@ def fuse(function: Callable[..., Any], *, takes_gradients: bool = False) -> Call
     are neither arrays nor floats are static. Called from another fused function, it joins that one's kernels.
     `takes_gradients` says that the first argument is one that callers of `jit` do not usually donate.
     """
-    traced = trace(function)
 
     def fused(*args: Any) -> Any:
         if _is_fusing():
             return function(*args)
-        graph, arrays, structure = traced(*args)
+        graph, arrays, structure = trace(function, differentiable=True)(*args)
         # To write over an array that the caller keeps, XLA would first copy it. An eager caller keeps them all.
         kept = len(jax.tree.leaves(args[0])) if takes_gradients else 0
         spare = {
@@ -49,15 +49,38 @@ def fuse(function: Callable[..., Any], *, takes_gradients: bool = False) -> Call
         memory = Memory(frozenset(spare))
         if jax.default_backend() == "cpu" and not may_be_split(arrays):  # Other compilers need no such help.
             memory = Memory(memory.spare, tuple(waits(spare, computed).items()), in_turn=not computed, in_kernels=True)
-        return structure.unflatten(_run(graph, memory, [*arrays, *graph.captured.values()]))
+        return structure.unflatten(_run(graph, memory, [*arrays, *graph.captured.values()], graph.numbers))
 
     return fused
 
 
-def trace(function: Callable[..., Any]) -> Callable[..., tuple[Graph, list[Any], Any]]:
-    """Returns a function of the same arguments that gives their graph, its inputs, and the result's tree structure."""
+def trace(function: Callable[..., Any], *, differentiable: bool = False) -> Callable[..., tuple[Graph, list[Any], Any]]:
+    """Returns a function of the same arguments that gives their graph, its inputs, and the result's tree structure.
 
-    def flat(structure: Any, static: tuple[tuple[int, type, Any], ...], leaves: list[Any]) -> Any:
+    The graph is a `differentiable` one if that is asked for and the function reads a tracer.
+    """
+
+    def traced(*args: Any) -> tuple[Graph, list[Any], Any]:
+        leaves, structure = jax.tree.flatten(args)
+        static = tuple((i, type(leaf), leaf) for i, leaf in enumerate(leaves) if not _is_array(leaf))
+        arrays = list(filter(_is_array, leaves))
+        key = snapshot(function, static)
+        make_jaxpr = _jaxpr_maker() if key is None else _kept_jaxpr_maker(key)
+        jaxpr, shapes = make_jaxpr(function, structure, static, arrays)
+        is_traced = differentiable and any(isinstance(x, jax.core.Tracer) for x in (*arrays, *jaxpr.consts))
+        # A graph that holds arrays or tracers must not outlive the call.
+        graphs = {} if jaxpr.consts else _graphs.setdefault(jaxpr.jaxpr, {})
+        if is_traced not in graphs:
+            graphs[is_traced] = Graph(jaxpr, is_traced)
+        return graphs[is_traced], arrays, jax.tree.structure(shapes)
+
+    return traced
+
+
+def _jaxpr_maker() -> Callable[..., Any]:
+    """A new function each time, since JAX keeps a function's traces for as long as it lives."""
+
+    def flat(function: Any, structure: Any, static: tuple[tuple[int, type, Any], ...], leaves: list[Any]) -> Any:
         leaves = list(leaves)
         for position, _, leaf in static:
             leaves.insert(position, leaf)
@@ -67,20 +90,12 @@ def trace(function: Callable[..., Any]) -> Callable[..., tuple[Graph, list[Any],
         finally:
             _fusing.reset(token)
 
-    make_jaxpr = jax.make_jaxpr(flat, static_argnums=(0, 1), return_shape=True)
+    return jax.make_jaxpr(flat, static_argnums=(0, 1, 2), return_shape=True)
 
-    def traced(*args: Any) -> tuple[Graph, list[Any], Any]:
-        leaves, structure = jax.tree.flatten(args)
-        static = tuple((i, type(leaf), leaf) for i, leaf in enumerate(leaves) if not _is_array(leaf))
-        arrays = list(filter(_is_array, leaves))
-        jaxpr, shapes = make_jaxpr(structure, static, arrays)
-        if jaxpr.consts:  # A graph that holds arrays or tracers must not outlive the call.
-            return Graph(jaxpr), arrays, jax.tree.structure(shapes)
-        if jaxpr.jaxpr not in _graphs:
-            _graphs[jaxpr.jaxpr] = Graph(jaxpr)
-        return _graphs[jaxpr.jaxpr], arrays, jax.tree.structure(shapes)
 
-    return traced
+@functools.lru_cache(maxsize=32)
+def _kept_jaxpr_maker(_snapshot: Hashable) -> Callable[..., Any]:
+    return _jaxpr_maker()
 
 
 def _is_array(leaf: Any) -> bool:
@@ -88,5 +103,8 @@ def _is_array(leaf: Any) -> bool:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _run(graph: Graph, memory: Memory, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    return Executor(graph, schedule(graph, memory), arrays).run()
+def _run(graph: Graph, memory: Memory, arrays: Sequence[jax.Array], numbers: Sequence[jax.Array]) -> list[jax.Array]:
+    executor = Executor(graph, schedule(graph, memory), arrays)
+    # Equal graphs share this trace, so it must not hold the first one's hyperparameters.
+    executor.values.update({value: numbers[position] for value, position in graph.hyperparameters.items()})
+    return executor.run()

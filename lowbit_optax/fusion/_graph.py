@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -37,27 +38,35 @@ class Node(NamedTuple):
 
 
 class Graph:
-    """A traced function. Graphs that compute the same thing are equal, so they share one compilation.
+    """A traced function. Graphs that differ only in their `numbers` are equal, so they share one compilation.
 
     Attributes:
         avals: The type of each value.
         nodes: The equations, in order.
         literals: The values that are scalar constants.
+        hyperparameters: The literals that may differ in an equal graph, and their positions in `numbers`. They are the
+            floats other than 0, 1 and infinity that the function has outside any `jit`.
+        numbers: What those hold, each once.
+        differentiable: Whether the nodes also have the function's derivative. If not, they may be simpler.
         producers: For each value that a node gives, that node's position.
         inputs: The function's arguments.
         captured: The arrays that the function closed over. They are inputs too, and no part of the graph's identity.
         outputs: The function's results.
     """
 
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: Any, differentiable: bool = False) -> None:
+        self.differentiable = differentiable
         self.avals: list[Any] = []
         self.nodes: list[Node] = []
         self.literals: dict[int, Any] = {}
+        self.hyperparameters: dict[int, int] = {}
+        self.numbers: list[np.generic] = []
         self.producers: dict[int, int] = {}
         self.captured: dict[int, Any] = {}
         self._words: dict[int, int] = {}
+        self._positions: dict[tuple[np.dtype, float], int] = {}
         self.inputs = tuple(self._value(aval) for aval in jaxpr.in_avals)
-        self.outputs = self._inline(jaxpr, self.inputs)
+        self.outputs = self._inline(jaxpr, self.inputs, in_jit=False)
 
     def producer(self, value: int) -> Node | None:
         return self.nodes[self.producers[value]] if value in self.producers else None
@@ -65,13 +74,16 @@ class Graph:
     def is_scalar(self, value: int) -> bool:
         return all(size == 1 for size in getattr(self.avals[value], "shape", ()))
 
-    def fill(self, value: int) -> Any:
-        """The constant that every element of `value` equals, or None if the trace does not show one."""
+    def fill(self, value: int, *, fixed: bool = False) -> Any:
+        """The constant that every element of `value` equals, or None if the trace does not show one.
+
+        A `fixed` one is the same in every equal graph.
+        """
         while (node := self.producer(value)) and node.name in ("broadcast_in_dim", "convert_element_type", "pvary"):
             value = node.inputs[0]
-        if node and node.name == "mul" and None not in (factors := [self.fill(x) for x in node.inputs]):
+        if node and node.name == "mul" and None not in (factors := [self.fill(x, fixed=fixed) for x in node.inputs]):
             return factors[0] * factors[1]
-        return self.literals.get(value)
+        return None if fixed and value in self.hyperparameters else self.literals.get(value)
 
     @property
     def communicates(self) -> bool:
@@ -86,9 +98,20 @@ class Graph:
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
-        nodes = tuple((node.primitive, *node.params.items(), node.inputs) for node in self.nodes)
-        literals = tuple((value, np.asarray(x).tobytes()) for value, x in self.literals.items())
+        nodes = tuple((node.primitive, *map(self._comparable, node.params.items()), node.inputs) for node in self.nodes)
+        literals = tuple(
+            (value, self.hyperparameters.get(value, np.asarray(x).tobytes())) for value, x in self.literals.items()
+        )
         return nodes, literals, tuple(self.avals), self.outputs
+
+    def _comparable(self, param: Any) -> Any:
+        """A node's parameter, with the jaxprs of branches and loops in a form that a second trace would equal."""
+        if type(param) is tuple:
+            return tuple(map(self._comparable, param))
+        if isinstance(param, core.ClosedJaxpr) and not param.jaxpr.constvars:
+            graph = Graph(param, self.differentiable)
+            return param if graph.captured else (graph, *graph.numbers)
+        return param
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -98,10 +121,16 @@ class Graph:
         self.avals.append(aval)
         return len(self.avals) - 1
 
-    def _literal(self, atom: Any) -> int:
-        value = self._value(atom.aval)
-        if atom.aval.dtype == np.uint32 and not atom.aval.shape:  # Equal salts are one operand, and give one dither.
+    def _literal(self, atom: Any, in_jit: bool) -> int:
+        value, dtype, is_scalar = self._value(atom.aval), atom.aval.dtype, not atom.aval.shape
+        if is_scalar and dtype == np.uint32:  # Equal salts are one operand, and give one dither.
             value = self._words.setdefault(int(atom.val), value)
+        elif is_scalar and not in_jit and jnp.issubdtype(dtype, np.floating):
+            number: Any = np.asarray(atom.val).astype(dtype)[()]
+            if np.isfinite(number) and abs(number) not in (0, 1):
+                self.hyperparameters[value] = self._positions.setdefault((dtype, float(number)), len(self.numbers))
+                if self.hyperparameters[value] == len(self.numbers):
+                    self.numbers.append(number)
         self.literals[value] = atom.val
         return value
 
@@ -111,7 +140,7 @@ class Graph:
         self.nodes.append(node)
         return node
 
-    def _inline(self, closed: Any, inputs: Sequence[int]) -> tuple[int, ...]:
+    def _inline(self, closed: Any, inputs: Sequence[int], in_jit: bool) -> tuple[int, ...]:
         jaxpr = closed.jaxpr
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, array in zip(jaxpr.constvars, closed.consts, strict=True):
@@ -119,29 +148,47 @@ class Graph:
             self.captured[values[var]] = array
 
         def read(atom: Any) -> int:
-            return self._literal(atom) if isinstance(atom, core.Literal) else values[atom]
+            return self._literal(atom, in_jit) if isinstance(atom, core.Literal) else values[atom]
 
         for eqn in jaxpr.eqns:
             args = [read(atom) for atom in eqn.invars]
             if eqn.primitive.name == "jit":
-                results = self._inline(eqn.params["jaxpr"], args)
+                results = self._inline(eqn.params["jaxpr"], args, in_jit=True)
+            elif eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call") and not self.differentiable:
+                results = self._inline(eqn.params["call_jaxpr"], args, in_jit)  # No two traces have equal rules.
             elif eqn.primitive.name == "cond" and len(eqn.params["branches"]) == 2 and _is_cheap(eqn):
-                results = self._select(eqn, args)
+                results = self._select(eqn, args, in_jit)
             else:
                 results = self._add(eqn, eqn.primitive, eqn.params, args, [var.aval for var in eqn.outvars]).outputs
             values.update(zip(eqn.outvars, results))
         return tuple(map(read, jaxpr.outvars))
 
-    def _select(self, eqn: Any, args: Sequence[int]) -> tuple[int, ...]:
+    def _select(self, eqn: Any, args: Sequence[int], in_jit: bool) -> tuple[int, ...]:
         """A two-way `cond` as both of its branches and a choice between their results."""
         params = {"new_dtype": np.dtype(bool), "weak_type": False, "sharding": None}
         aval = self.avals[args[0]].update(dtype=np.dtype(bool), weak_type=False)
         (which,) = self._add(eqn, lax.convert_element_type_p, params, args[:1], [aval]).outputs
-        sides = zip(*(self._inline(branch, args[1:]) for branch in eqn.params["branches"]))
+        sides = []
+        for side, branch in enumerate(eqn.params["branches"]):
+            read = {atom for inner in branch.jaxpr.eqns for atom in inner.invars if isinstance(atom, core.Var)}
+            operands = [
+                self._guard(eqn, which, side, value) if var in read else value
+                for var, value in zip(branch.jaxpr.invars, args[1:])
+            ]
+            sides.append(self._inline(branch, operands, in_jit))
         return tuple(
             self._add(eqn, lax.select_n_p, {}, (which, *pair), [var.aval]).outputs[0]
-            for var, pair in zip(eqn.outvars, sides)
+            for var, pair in zip(eqn.outvars, zip(*sides))
         )
+
+    def _guard(self, eqn: Any, which: int, side: int, value: int) -> int:
+        """`value`, with no derivative unless `side` is taken. Zero times an untaken branch's NaN would be NaN."""
+        aval = self.avals[value]
+        if not self.differentiable or value in self.literals or not jnp.issubdtype(aval.dtype, np.inexact):
+            return value
+        (stopped,) = self._add(eqn, lax.stop_gradient_p, {}, [value], [aval]).outputs
+        choices = (stopped, value) if side else (value, stopped)
+        return self._add(eqn, lax.select_n_p, {}, (which, *choices), [aval]).outputs[0]
 
 
 def _communicates(primitive: core.Primitive, params: dict[str, Any]) -> bool:

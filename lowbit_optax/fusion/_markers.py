@@ -39,6 +39,7 @@ def _marker(name: str) -> Primitive:
 
 
 decode_p, encode_p, index_p, noise_p, move_p = map(_marker, ("decode", "encode", "index", "noise", "move"))
+through_p = _marker("straight_through")
 
 
 def decode(codec: Codec, layout: Layout, stored: Encoded, path: str, implementation: str | None) -> list[jax.Array]:
@@ -88,6 +89,19 @@ def move(array: jax.Array, space: Any) -> jax.Array:
     return move_p.bind(array, space=space, avals=(jax.typeof(array).update(memory_space=space),))[0]
 
 
+def straight_through(value: jax.Array, like: jax.Array) -> jax.Array:
+    """The float32 `value` with the derivative of `like`, of which it is a rounding."""
+    return through_p.bind(value, like, avals=(jax.typeof(value),))[0]
+
+
+@jax.custom_jvp
+def _straight_through(value: jax.Array, like: jax.Array) -> jax.Array:
+    return value
+
+
+_straight_through.defjvp(lambda primals, tangents: (_straight_through(*primals), tangents[1]))
+
+
 def _index(*, avals: Any) -> list[jax.Array]:
     (aval,) = avals
     sharding = aval.sharding if any(aval.sharding.spec) else None
@@ -104,5 +118,6 @@ IN_XLA: dict[Primitive, Callable[..., Sequence[jax.Array]]] = {
     decode_p: lambda *arrays, avals, **_: arrays[: len(avals)],
     index_p: _index,
     noise_p: lambda *operands, **_: [dither(*map(jnp.asarray, operands))],
+    through_p: lambda value, like, *, avals: [_straight_through(value, like)],
     move_p: lambda array, *, space, avals: [jax.device_put(array, space)],
 }

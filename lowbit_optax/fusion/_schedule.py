@@ -211,6 +211,8 @@ class _Scheduler:
         dtype = self.graph.avals[value].dtype
         if port is None and self._is_inside(region, value):
             return kernel.ops[value]
+        if port is None and value in self.graph.hyperparameters:  # As a constant, each rate would need a new kernel.
+            return kernel.builder.input(Port(Kind.SCALAR, dtype, shared=True), value)
         if port is None and value in self.graph.literals:
             return kernel.builder.constant(self.graph.literals[value], dtype)
         self.wanted.append(self.fetched.get(value, value))
@@ -226,7 +228,8 @@ class _Scheduler:
             # Offloaded leaves go one at a time, to bound what the device holds.
             is_alone = layout.size >= SMALL or not self.fetched.keys().isdisjoint(inputs)
             member = Member(layout, tuple(inputs), tuple(kernel.results))
-            groups[time, program, implementation, region if is_alone else None].append(member)
+            shared = tuple(map(self.graph.hyperparameters.get, inputs))
+            groups[time, program, implementation, region if is_alone else shared].append(member)
         for (time, program, implementation, _), members in groups.items():
             for first in range(0, len(members), GROUP):
                 yield time, Launch(program, implementation, tuple(members[first : first + GROUP]))

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._dispatch import STRAIGHT_THROUGH
 from ..blocks import ELEMENTWISE, REDUCTIONS, Kind, Op, Port, Program
 from ..formats import Codec, dither
 from ._graph import Graph, Node
-from ._markers import Encoded, decode_p, encode_p, index_p, noise_p
+from ._markers import Encoded, decode_p, encode_p, index_p, noise_p, through_p
 
 F32, I32, U32, BOOL = map(np.dtype, (np.float32, np.int32, np.uint32, bool))
 HALVES = {np.dtype(jnp.bfloat16), np.dtype(np.float16)}
 _ARITHMETIC = {F32, I32, U32, BOOL, *HALVES}
 _STORAGE = {*_ARITHMETIC, *map(np.dtype, (np.int8, np.uint8, np.int16, np.uint16))}
 _IDENTITIES = {"broadcast_in_dim", "copy", "copy_p", "pvary", "reshard", "stop_gradient"}
-_REWRITTEN = {"square", "integer_pow", "sign", "clamp", "is_finite"}
+_REWRITTEN = {"square", "integer_pow", "sign", "clamp", "is_finite", through_p.name}
 
 
 def is_elementwise(graph: Graph, node: Node, broadcasts: bool = False) -> bool:
@@ -59,7 +60,7 @@ def is_elementwise(graph: Graph, node: Node, broadcasts: bool = False) -> bool:
 
 def _is_clamped(graph: Graph, value: int) -> bool:
     node = graph.producer(value)
-    bounds = [graph.fill(bound) for bound in node.inputs[::2]] if node and node.name == "clamp" else [None]
+    bounds = [graph.fill(bound, fixed=True) for bound in node.inputs[::2]] if node and node.name == "clamp" else [None]
     return all(bound is not None and -128 <= bound <= 127 for bound in bounds)
 
 
@@ -106,6 +107,10 @@ class Builder:
         if node.primitive in (decode_p, encode_p, noise_p):
             return self._inline(_body(node.primitive, node.params.get("codec")), args)
         dtype = graph.avals[node.outputs[0]].dtype
+        if node.primitive is through_p:
+            return [self._straight_through(*args)]
+        if node.name == "stop_gradient" and jnp.issubdtype(dtype, np.floating):
+            return [self.convert(self._stop_gradient(self.convert(args[0], F32)), dtype)]
         if node.name in _IDENTITIES or node.name == "convert_element_type":
             return [self.convert(args[0], dtype)]
         if node.name == "bitcast_convert_type":
@@ -162,7 +167,7 @@ class Builder:
             case "is_finite":
                 return self.op("lt", [self.op("abs", [x]), self.constant(np.inf, F32)], BOOL)
             case "sign":
-                zero, result = self.constant(0, dtype), x
+                zero, result = self.constant(0, dtype), self._stop_gradient(x)
                 for test, sign in (("gt", 1), ("lt", -1)):
                     result = self.op("select_n", [self.op(test, [x, zero], BOOL), result, self.constant(sign, dtype)])
                 return result
@@ -171,6 +176,15 @@ class Builder:
         if node.name not in ELEMENTWISE and node.name not in REDUCTIONS:
             raise NotImplementedError(f"A format uses {node.name!r}, which block programs do not have.")
         return self.op(node.name, args, dtype)
+
+    def _stop_gradient(self, x: int) -> int:
+        """Integers have no derivative, and a view of the bits costs nothing."""
+        return self.op("bitcast", [self.op("bitcast", [x], I32)], F32)
+
+    def _straight_through(self, value: int, like: int) -> int:
+        """A choice that compilers fold away. `launch` differentiates the other side of it."""
+        args = self.constant(False, BOOL), value, like
+        return self._append(Op("select_n", args, F32, max(self.ops[i].kind for i in args), STRAIGHT_THROUGH))
 
     def _power(self, x: int, exponent: int) -> int:
         if exponent <= 0:

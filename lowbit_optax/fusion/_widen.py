@@ -39,7 +39,9 @@ def _evaluate(graph: Graph, node: Node, args: Sequence[Any]) -> Sequence[Any]:
         return node.bind([lax.convert_element_type(x, F32) if half else x for x, half in zip(args, is_half)])
     args = [lax.convert_element_type(x, dtype) if half else x for x, dtype, half in zip(args, dtypes, is_half)]
     if node.name == "cond" and (wide := _to_widen(graph, node)):
-        branches = [functools.partial(_branch, Graph(branch), wide) for branch in node.params["branches"]]
+        branches = [
+            functools.partial(_branch, Graph(branch, graph.differentiable), wide) for branch in node.params["branches"]
+        ]
         return lax.switch(args[0], branches, *args[1:])
     return node.bind(args)
 

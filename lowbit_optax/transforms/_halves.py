@@ -1,4 +1,7 @@
-"""The arithmetic of adding a float32 update to a 16-bit weight, without losing its small part."""
+"""The arithmetic of adding a float32 update to a 16-bit weight, without losing its small part. It runs under `fuse`.
+
+Each part is a `jit`, so that its numbers stay constants in a kernel, and leaves of one shape share its trace.
+"""
 
 import functools
 from typing import Any
@@ -8,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .. import fusion
 from ..formats import round_to
 from ..formats.base import INFINITY, as_bits, as_float, as_unsigned, clamp, is_finite, select
 from ..formats.dither import centred, uniform
@@ -55,7 +59,7 @@ def dithered(weight: jax.Array, update: jax.Array, noise: jax.Array) -> jax.Arra
     fall = uniform(noise) * jnp.maximum(unit / (2 * size), 1) * unit
     size = select(fall < reach, reach - fall, 0.0)
     is_in_range = jnp.abs(total) < float(jnp.finfo(weight.dtype).max)
-    return select(is_in_range, select(update < 0, -size, size), update)
+    return fusion.straight_through(select(is_in_range, select(update < 0, -size, size), update), update)
 
 
 @jax.jit
@@ -91,4 +95,4 @@ def _last_place(x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _rounded(x: jax.Array, noise: Any, dtype: np.dtype) -> jax.Array:
-    return x if dtype == np.float32 else round_to(x, dtype, noise)
+    return x if dtype == np.float32 else fusion.straight_through(round_to(x, dtype, noise), x)

@@ -27,7 +27,7 @@ def update_and_round(update: Callable[[Any], tuple[Any, Any]], grads: Any, state
     weights = _trees.by_name(params)
     handover = Handover({path: np.shape(weight) for path, weight in weights.items()})
     with handover.offered_to(state) as offered:
-        graph, _, structure = fusion.trace(lambda: update(offered))()
+        graph, _, structure = fusion.trace(lambda: update(offered), differentiable=True)()
     updates, new = structure.unflatten(fusion.in_float32(graph))
     _, types = structure.unflatten(graph.avals[value] for value in graph.outputs)
     traced = _trees.by_name(structure.unflatten(graph.outputs)[0])
