@@ -37,6 +37,8 @@ def check(name: str, kernel: BackEnd, reference: BackEnd, program: Program, layo
     count = len(rough.inputs) - len(program.inputs)
     run = jax.jit(lambda arrays, errors: reference(rough, [Leaf(at, [*x, *errors]) for at, x in zip(layouts, arrays)]))
     operands: Any = [[_sample(port, layout, random) for port in program.inputs] for layout in layouts]
+    for inputs in operands[1:]:
+        inputs[:] = [first if port.shared else x for port, first, x in zip(program.inputs, operands[0], inputs)]
     # Random words are not valid codes and scales. One step from zero makes some that are.
     for inputs, outputs in zip(operands, jax.device_get(run(operands, np.zeros(count, _F32)))):
         for source, output in program.aliases:

@@ -14,6 +14,8 @@ _HIGH_HALF = -(2**16)
 def compute(builder: Builder, op: Op, args: list[Value], in_bytes: bool) -> Value:
     """A block program's elementwise operation. `in_bytes` says that a thread's bytes come four to a register."""
     x = args[0]
+    if op.name == "select_n" and x.constant is not None:
+        return builder.lift(args[1 + x.constant], kind=max(arg.op.kind for arg in args))
     if op.name == "bitcast" and x.op.name == "bitcast" and x.args[0].op.dtype == op.dtype:
         return x.args[0]
     if op.name == "min" and op.dtype == np.float32 and x.op.name == "max":
