@@ -134,6 +134,8 @@ class _Machine:
         match name:
             case "min" if "xorsign" in modes:
                 return np.minimum(np.abs(x), np.abs(args[1])) * np.copysign(1, x) * np.copysign(1, args[1])
+            case "max" if "relu" in modes:
+                return np.maximum(np.maximum(*args), 0)
             case "max" | "min":
                 return getattr(np, f"{name}imum" if "NaN" in modes else f"f{name}")(*args)
             case "fma":
