@@ -19,7 +19,7 @@ def test_boxes_and_frameworks_do_not_change_the_result():
     tx = lowbit.adamw(0.1, bits=4, weight_rounding="kahan")
     model = nnx.Linear(64, 128, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     bare = nnx.to_pure_dict(nnx.state(model))
-    expected, _ = oracle.train(tx, bare, 3)
+    expected, _ = oracle.train(tx, bare, 3, step=oracle.optax_step)
 
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     boxed = TrainState.create(
