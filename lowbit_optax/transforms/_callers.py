@@ -55,7 +55,7 @@ def rounded_by_no_later_part(paths: Sequence[str]) -> list[str]:
             raise ValueError(
                 f"The update of the 16-bit weight {path!r} would be rounded here and then changed by {changers[path]}, "
                 "which makes the step too long or too short. Round last, with optax.chain(..., lowbit.round_weights()) "
-                "around it all. lowbit.step does so by itself."
+                "around it all. lowbit.step does so by itself for stochastic rounding."
             )
     return left
 

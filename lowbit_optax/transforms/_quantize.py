@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .. import fusion
+from .. import _trees, fusion
 from ..formats import EXACT
-from ._handover import KEY
+from ._handover import KEY, our_parts
 from ._initial import initial_state
 from ._options import Options
 from ._plan import make_plan
-from ._rounding import Rounding, is_half
+from ._rounding import Rounding, RoundWeightsState, is_half
 from ._state import QuantizedState, is_quantized
 from ._update import update_moments
 
@@ -66,7 +66,9 @@ def wrap(
             # optax.tree.map_params is asking which parts are trees of parameters. Our two dictionaries are not.
             return QuantizedState(jnp.zeros(()), inner.init(params), jnp.zeros(()), jnp.zeros(()))  # type: ignore[arg-type]
         plan = make_plan(planned or inner, options, params)
-        return initial_state(inner, plan, options, params)._replace(residuals=rounding.init(params))
+        state = initial_state(inner, plan, options, params)
+        _check_rounding_is_outside(state.inner, rounding, params)
+        return state._replace(residuals=rounding.init(params))
 
     def advance(
         grads: Any, state: QuantizedState, params: Any, extra: Any, paths: Any, use_kernels: bool = True
@@ -89,6 +91,17 @@ def wrap(
         return fused(updates, state, params, extra, paths)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _check_rounding_is_outside(inner_state: Any, rounding: Rounding, params: Any) -> None:
+    """The wrapped optimizer sees float32 weights, so a `round_weights` in it would do nothing."""
+    if not rounding.is_asked_for and any(isinstance(part, RoundWeightsState) for part in our_parts(inner_state)):
+        for path, weight in _trees.by_name(params).items():
+            if is_half(weight):
+                raise ValueError(
+                    f"Inside quantize, round_weights cannot round the 16-bit weight {path!r}. "
+                    "Give its mode to quantize as weight_rounding."
+                )
 
 
 def _is_plain_optax(options: Options, rounding: Rounding, state: QuantizedState, weights: Any) -> bool:

@@ -304,3 +304,9 @@ def test_float16_overflows_to_infinity(mode, step, implementation):
     params = jnp.full((32, 128), 65000, jnp.float16).at[0].multiply(-1)
     tx = lowbit.adam(400.0, weight_rounding=mode, implementation=implementation)
     np.testing.assert_array_equal(run(tx, params, lambda x: -jnp.sign(x), 5, step), params * np.inf)
+
+
+def test_round_weights_inside_quantize_is_refused():
+    tx = lowbit.quantize(optax.chain(optax.adam(RATE), lowbit.round_weights("kahan")))
+    with pytest.raises(ValueError, match=r"weight 'w'.*weight_rounding"):
+        tx.init({"w": START})
