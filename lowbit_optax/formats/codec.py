@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from .base import Format, Noise, as_bits, as_float, is_finite, is_positive, select
-from .dither import dither
+from .dither import block_dither, dither
 from .pooled import POOLS, Pool
 
 
@@ -62,8 +61,7 @@ class Codec:
             # Over the partner before its rounding: the ratio is the update, and so keeps clear of that error.
             ratio = values[i] / _root(values[j])
             values[i] = select(is_positive(values[j]) & is_finite(ratio), ratio, 0.0)
-        # Blocks take the sequence that runs along the index, so that their dither is unrelated to their elements'.
-        noise = Noise(element=dither(index, step, salt), block=dither(step, jnp.uint32(0), salt))
+        noise = Noise(element=dither(index, step, salt), block=block_dither(step, salt))
         encoded = [grid.encode(x, old, noise) for grid, x, old in zip(grids, values, old_scales, strict=True)]
         codes = [c for c, _ in encoded]
         for i, j, pool in pools:

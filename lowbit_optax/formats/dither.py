@@ -9,6 +9,7 @@ from .base import SIGN, as_bits, as_float, select
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
 _PLASTIC = np.uint32(0xC13FA9A9)  # 2**32 over the plastic number
+_WINDOW_BITS = 7  # Shorter windows break the sequence more often, and longer ones let a period keep step with it.
 _HALF_TINY, _HALF_MAX, _HALF_OVERFLOW = 2.0**-14, 65504.0, 65520.0
 
 
@@ -18,9 +19,27 @@ def dither(index: Array, step: Array, salt: Array) -> Array:
     Each element steps through a golden-ratio sequence. That covers the interval more evenly than random numbers
     do, so the rounding errors of a slowly moving value cancel sooner.
     """
-    offset = salt * np.uint32(0x85EBCA6B)
-    offset = (offset ^ (offset >> 15)) * np.uint32(0xC2B2AE35)
-    return index * _PLASTIC + (step * _GOLDEN + offset)
+    return index * _PLASTIC + (_staggered(step) * _GOLDEN + _hash(salt))
+
+
+def block_dither(step: Array, salt: Array) -> Array:
+    """One word for a block's scale, from a sequence that is unrelated to its elements'."""
+    return _staggered(step) * _PLASTIC + _hash(salt)
+
+
+def _staggered(step: Array) -> Array:
+    """Each window of steps in order, but from a random start and wrapping around.
+
+    The plain sequence nearly repeats after 89 or 144 steps, so data with that period would always round one way.
+    """
+    start = _hash(step >> _WINDOW_BITS) >> (32 - _WINDOW_BITS)
+    within = np.uint32(2**_WINDOW_BITS - 1)
+    return (step & ~within) | ((step + start) & within)
+
+
+def _hash(x: Array) -> Array:
+    x = x * np.uint32(0x85EBCA6B)
+    return (x ^ (x >> 15)) * np.uint32(0xC2B2AE35)
 
 
 def centred(noise: Array) -> Array:

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from lowbit_optax.formats import dither, round_to
+from lowbit_optax.formats.dither import block_dither
 
 COUNT = jnp.arange(4096, dtype=jnp.uint32)
 ONE = jnp.uint32(1)
@@ -14,6 +15,15 @@ def test_dither_is_uniform_along_each_argument(axis):
     words = np.asarray(dither(**{"index": ONE, "step": ONE, "salt": ONE, axis: COUNT}))
     # Random numbers would miss 256 by about 16. The index and the step must do much better.
     assert np.abs(np.bincount(words >> 28, minlength=16) - 256).max() <= (64 if axis == "salt" else 4)
+
+
+def test_no_period_falls_in_with_the_dither():
+    """At every 987th step, a plain golden-ratio sequence takes 275 turns to cross an eighth of the interval."""
+    steps = np.arange(1, 3000, dtype=np.uint32)[:, None] * np.arange(128, dtype=np.uint32)
+    for words in dither(ONE, steps, ONE), block_dither(steps, ONE):
+        eighths = np.asarray(words) >> 29
+        counts = np.sum(eighths[..., None] == np.arange(8), axis=1)
+        assert np.abs(counts - 16).max() <= 20  # Random numbers would miss 16 by about 4.
 
 
 @halves
