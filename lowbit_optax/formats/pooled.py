@@ -35,11 +35,12 @@ class Pool:
         return number & (2**self.ratio.bits - 1), number >> self.ratio.bits
 
     def forget(self, signed: Array, partner: Array, old_scale: Array) -> Array:
-        """Zeroes a partner that gets no gradient once it is a millionth of the block's greatest.
+        """Zeroes a partner that gets no gradient once it is far below the block's greatest.
 
-        A dead unit's second moment decays for ever, and would stretch its neighbours' few levels with it.
+        A dead unit's second moment decays for ever, and would stretch its neighbours' few levels with it. A weight
+        that is only quiet and seldom used must be spared: each time it left or came back, all would be rounded afresh.
         """
-        negligible = self.partner.greatest(old_scale) * 2.0**-20
+        negligible = self.partner.greatest(old_scale) * 2.0**-28
         return select((signed == 0) & (partner < negligible), 0.0, partner)
 
 

@@ -7,7 +7,6 @@ codec divides, and hands over finite values only.
 import dataclasses
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from .base import MAGNITUDE, OCTAVE, SIGN, Format, Noise, as_bits, as_float, clamp, largest
@@ -38,7 +37,8 @@ class Ratio(Format):
         gap = jnp.maximum((as_bits(above * (1 / 254) + below * (1 / 254)) + 256) & ~_NEGATIVES, _LEAST_GAP)
         per_unit = 1 / as_float(gap)
         negatives = (below * per_unit).astype(jnp.int32) + 1
-        return _round(values * per_unit, 256, noise.element, reach=255) & 255, _WRAPPED | gap | negatives
+        dither = as_bits(noise.element).astype(jnp.float32)
+        return _round(values * per_unit, 256, dither, reach=255) & 255, _WRAPPED | gap | negatives
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,10 +59,11 @@ class NarrowRatio(Format):
     def decode(self, codes: Array, scale: Array) -> Array:
         side = self.levels // 2
         if self.pooled:
-            place = (codes - side).astype(jnp.float32)
+            depth = (side - codes).astype(jnp.float32)
         else:
-            place, scale = _from_middle(codes, scale, side, self.bits) * 2.0**-28 + (8 - side), scale & MAGNITUDE
-        return (place * 3 - clamp(place, -self.fine, self.fine)) * (as_float(scale) * 0.5)
+            depth, scale = _from_middle(codes, scale, side, self.bits) * -(2.0**-28) + (side - 8), scale & MAGNITUDE
+        # Counting downward avoids a subtraction, which a GPU would not fuse with the product.
+        return (depth * -3 + clamp(depth, -self.fine, self.fine)) * (as_float(scale) * 0.5)
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
         side = self.levels // 2
@@ -70,7 +71,8 @@ class NarrowRatio(Format):
         thirds = values * ((1 / 3) / gap)
         place = thirds * 2 + clamp(thirds, -self.fine / 3, self.fine / 3)
         # With gaps this wide, sharing the partner's dither would correlate the two errors and bias their product.
-        dither = noise.element * np.uint32(9)
+        # Folded in two it is still uniform, and costs less than a word of its own.
+        dither = jnp.abs(as_bits(noise.element).astype(jnp.float32)) * 2 - 2.0**31
         if self.pooled:
             return _round(place, side, dither, reach=side), as_bits(gap)
         return _round(place, 16, dither, reach=side) & 15, _WRAPPED | as_bits(gap)
@@ -85,8 +87,8 @@ def _from_middle(codes: Array, scale: Array, negatives: Array | int, bits: int) 
     return ((codes << (32 - bits)) + (first << (32 - bits))).astype(jnp.float32)
 
 
-def _round(place: Array, zero: int, noise: Array, reach: int) -> Array:
-    """Rounds to a code, with dither that fades out away from zero.
+def _round(place: Array, zero: int, dither: Array, reach: int) -> Array:
+    """Rounds to a code, with dither in [-2**31, 2**31] that fades out away from zero.
 
     Dither doubles the variance of rounding, and only small codes need it: without, they never decay and they miss
     small gradients. It stays under a whole gap, so zero is kept and no code leaves the range.
@@ -94,4 +96,4 @@ def _round(place: Array, zero: int, noise: Array, reach: int) -> Array:
     amplitude = 0.999 * 2.0**-32 - jnp.abs(place) * (2.0**-32 / _FADE)
     if reach >= _FADE:
         amplitude = jnp.maximum(amplitude, 0.0)
-    return (place + (as_bits(noise).astype(jnp.float32) * amplitude + (zero + 0.5))).astype(jnp.int32)
+    return (place + (dither * amplitude + (zero + 0.5))).astype(jnp.int32)

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from lowbit_optax.formats import FORMATS, Codec, choose
+from lowbit_optax.formats.base import Noise
+from lowbit_optax.formats.pooled import POOLS
 
 # Every format, and each pooled pair, with the relative error allowed in one round trip of the first moment.
 ERRORS = {
@@ -106,6 +108,19 @@ def test_a_positive_value_never_becomes_zero(name):
     assert (round_trip((name,))([values])[2][0] > 0).all()
 
 
+@pytest.mark.parametrize(
+    "grid", [*(FORMATS[f"log{bits}"] for bits in (2, 4, 8, 16)), *(pool.partner for pool in POOLS.values())], ids=str
+)
+def test_the_most_extreme_dither_keeps_both_ends_on_the_grid(grid):
+    rng = np.random.default_rng(0)
+    least = rng.integers(2**23, 2**24, 100_000)
+    ends = np.stack([least, least + np.exp2(rng.uniform(-1, 30.9, least.size)).astype(int)], 1)
+    blocks = np.tile(ends, 2).astype(np.int32).view(np.float32)
+    noise = Noise(np.array([2**31, 2**31, 2**31 - 1, 2**31 - 1], np.uint32), np.uint32(0))
+    codes, _ = jax.jit(jax.vmap(lambda block: grid.encode(block, jnp.int32(0), noise)))(blocks)
+    assert codes.min() == 1 and 0.99 * grid.levels < codes.max() <= grid.levels
+
+
 @pytest.mark.parametrize("name", ["bfloat16", "fp8", "fp8_positive", "log8", "signed4", "signed8"])
 def test_rounding_errors_average_out(name):
     (values,) = moments((name,))
@@ -156,6 +171,16 @@ def test_stored_bits_mean_what_the_manual_says(names):
     if len(names) == 2:
         expected[0] *= ((expected[1].astype(np.float32).view(np.int32) >> 1) + 0x1FC00000).view(np.float32)
     np.testing.assert_allclose(decoded, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("wrapped", [0, 1])
+@pytest.mark.parametrize(("name", "count"), [("ratio8", 256), ("ratio4", 15)])
+def test_ratio_codes_decode_with_either_sign_bit(name, count, wrapped):
+    """Released states have it clear."""
+    words = (np.uint32(wrapped << 31) + np.arange(0x3C123400, 0x3C123500, dtype=np.uint32)).view(np.int32)
+    codes = np.tile(np.arange(count, dtype=np.int32), (len(words), 1))
+    decoded = jax.vmap(FORMATS[name].decode)(codes, words)
+    np.testing.assert_array_equal(decoded, documented(name, codes, words, 15).astype(np.float32))
 
 
 @every_codec
