@@ -10,6 +10,8 @@ from benchmarks.replay import relative_error, replay, size
 
 SHAPE = (32, 128)
 SIZES = {8: (0.95, 1.05), 4: (0.8, 1.25)}
+# The most error in any block. Updates that are zero have an error of 1, and those of a frozen state 0.9 or more.
+ERRORS = {16: 0.01, 8: 0.25, "fp8": 0.25, 4: 0.7, 2: 0.7}
 widths = pytest.mark.parametrize("bits", SIZES)
 
 
@@ -17,12 +19,29 @@ def noise(steps, shape=SHAPE, seed=0):
     return np.random.default_rng(seed).standard_normal((steps, *shape), np.float32)
 
 
+def in_blocks(updates):
+    """The updates with the shape (steps, blocks, 128), padded with zeros."""
+    flat = updates.reshape(len(updates), -1)
+    return np.pad(flat, [(0, 0), (0, -flat.shape[1] % 128)]).reshape(len(updates), -1, 128)
+
+
+def by_block(measure, ours, exact):
+    """`measure` of each block that moves at all. Over a whole array, one wrong block would go unseen."""
+    return np.array([measure(x, y) for x, y in zip(ours.swapaxes(0, 1), exact.swapaxes(0, 1)) if y.any()])
+
+
+def slope(ours, exact):
+    """How far `ours` goes along `exact`, as a share of it."""
+    return np.sum(ours * exact, dtype=np.float64) / np.sum(exact * exact, dtype=np.float64)
+
+
 def adams(gradients, bits, **options):
-    """Our updates and Optax's, having checked that ours make no wild step."""
-    ours = replay(lowbit.scale_by_adam(bits=bits, **options), gradients)
-    exact = replay(optax.scale_by_adam(**options), gradients)
-    assert np.abs(ours[np.isfinite(exact)]).max() <= 3 * np.abs(exact[np.isfinite(exact)]).max()
-    assert not np.array_equal(ours, exact, equal_nan=True), "the state is not quantized"
+    """Our updates and Optax's, having checked that ours follow them in every block and make no wild step."""
+    both = lowbit.scale_by_adam(bits=bits, **options), optax.scale_by_adam(**options)
+    ours, exact = (in_blocks(replay(tx, gradients)) for tx in both)
+    finite = [np.where(np.isfinite(exact), updates, 0) for updates in (ours, exact)]
+    assert np.abs(finite[0]).max() <= 3 * np.abs(finite[1]).max()
+    assert 0 < by_block(relative_error, *finite).max() < ERRORS[bits]
     return ours, exact
 
 
@@ -30,6 +49,8 @@ def assert_size(gradients, bits, where, **options):
     ours, exact = adams(gradients, bits, **options)
     low, high = SIZES[bits]
     assert low <= size(ours[where], exact[where]) <= high
+    sizes = by_block(size, ours[where], exact[where])
+    assert low**2 <= sizes.min() and sizes.max() <= high**2  # One block is a small sample.
 
 
 @widths
@@ -93,15 +114,16 @@ def test_an_untouched_weight_stays_put(bits):
 
 @pytest.mark.parametrize("bits", [8, 4, 2])
 @pytest.mark.parametrize("neighbours", ["noisy", "steady"])
-@pytest.mark.parametrize("rule", [lowbit.scale_by_adam, lambda bits: lowbit.trace(0.9, bits=bits)], ids=["adam", "sgd"])
-def test_an_idle_weight_comes_to_rest(rule, neighbours, bits):
+@pytest.mark.parametrize(("rule", "args"), [("scale_by_adam", ()), ("trace", (0.9,))])
+def test_an_idle_weight_comes_to_rest(rule, args, neighbours, bits):
     """Steady neighbours hold the grid still, so that only dither can move a small code."""
     gradients = noise(400)
     if neighbours == "steady":
         gradients[..., 1::2] = 1
     gradients[100:, :, ::2] = gradients[100:, 0] = 0
-    last = replay(rule(bits=bits), gradients)[-1]
-    assert np.abs(last[gradients[-1] == 0]).max() < 1e-6
+    ours = replay(getattr(lowbit, rule)(*args, bits=bits), gradients)
+    assert np.abs(ours[-1][gradients[-1] == 0]).max() < 1e-6
+    assert by_block(relative_error, ours, replay(getattr(optax, rule)(*args), gradients)).max() < ERRORS[bits]
 
 
 @pytest.mark.parametrize("bits", [4, 2])
@@ -139,6 +161,7 @@ def test_ademamix_accumulates_a_weak_signal(bits):
     exact = np.ravel(final_state(optax.contrib.scale_by_ademamix(b3=0.9999)).m2)
     assert ours @ exact >= 0.97 * np.linalg.norm(ours) * np.linalg.norm(exact)
     assert 0.95 <= size(ours, exact) <= 1.05
+    assert by_block(relative_error, in_blocks(ours[None]), in_blocks(exact[None])).max() < 0.35
 
 
 @pytest.mark.parametrize("factor", [1e3, 1e6])
@@ -146,7 +169,17 @@ def test_lion_keeps_its_signs_beside_an_outlier(factor):
     gradients = noise(1000)
     gradients[..., 0] *= factor
     ours, exact = (replay(tx, gradients) for tx in (lowbit.scale_by_lion(), optax.scale_by_lion()))
-    assert 0.9 < np.mean(ours == exact) < 1
+    agreement = np.mean(ours == exact, axis=(0, 2))
+    assert 0.9 < agreement.min() < 1
+
+
+@pytest.mark.parametrize(("every", "factor"), [(4, 1e-2), (4, 1e-3), (16, 1e-3)])
+def test_lion_moves_quiet_columns_as_far(every, factor):
+    gradients = noise(1000) + 0.1 * noise(1, seed=1)
+    gradients[..., ::every] *= factor
+    ours, exact = (replay(tx, gradients) for tx in (lowbit.scale_by_lion(), optax.scale_by_lion()))
+    assert 0.93 < slope(ours[..., ::every].sum(0), exact[..., ::every].sum(0)) < 1.05
+    assert np.mean(ours == exact, axis=(0, 2)).min() > 0.95
 
 
 @pytest.mark.parametrize(("bits", "factor", "limit"), [(8, 1e3, 0.1), (8, 1e6, 0.15), (4, 1, 0.3), (4, 1e3, 1.0)])
@@ -155,3 +188,4 @@ def test_momentum_beside_an_outlier(bits, factor, limit):
     gradients[..., 0] *= factor
     ours, exact = (replay(tx, gradients)[..., 1:] for tx in (lowbit.trace(0.9, bits=bits), optax.trace(0.9)))
     assert 0 < relative_error(ours, exact) < limit
+    assert np.abs(by_block(slope, ours, exact) - 1).max() < 0.2  # A frozen state's slope is 0.19.

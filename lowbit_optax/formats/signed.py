@@ -17,7 +17,8 @@ class Signed(Format):
 
     Magnitude `c` stands for `unit * (2**(octaves * c / top) - 1)`, with float bits as the exponential. `octaves`
     follows how far the block's greatest value is above its typical one: 1 is a linear grid, and 24 keeps the
-    neighbours of a millionfold outlier. The scale word is the float `unit` with `octaves` in its low five bits.
+    neighbours of a millionfold outlier. At 8 bits it also reaches down to a minority of much smaller values. The
+    scale word is the float `unit` with `octaves` in its low five bits.
     """
 
     @property
@@ -51,9 +52,23 @@ class Signed(Format):
 
     def _octaves(self, bits: Array, present: Array, high: Array, old: Array) -> Array:
         """How many octaves the grid spans. It changes only when it is clearly wrong, as that rounds all afresh."""
-        count = jnp.sum(present.astype(jnp.int32), dtype=jnp.int32).astype(jnp.float32)
-        typical = jnp.sum(bits >> 19, dtype=jnp.int32).astype(jnp.float32) / jnp.maximum(count, 1.0)
-        # Both are in sixteenths of an octave. Reaching a seventh further down gives typical values a few codes.
+        count = jnp.maximum(jnp.sum(present.astype(jnp.int32), dtype=jnp.int32).astype(jnp.float32), 1.0)
+        levels = bits >> 19  # In sixteenths of an octave.
+        typical = jnp.sum(levels, dtype=jnp.int32).astype(jnp.float32) / count
+        # Reaching a seventh further down gives typical values a few codes.
         wanted = ((high >> 19).astype(jnp.float32) - typical) * (1 / 14)
+        if self.bits == 8:  # 4 bits have no codes to spare, and 16 have enough near zero.
+            wanted += _octaves_for_the_quiet(select(present, typical.astype(jnp.int32) - levels, 0), count)
         keep = jnp.abs(wanted - old.astype(jnp.float32)) < 1
         return clamp(select(keep, old, jnp.rint(wanted).astype(jnp.int32)), 1, _OCTAVES)
+
+
+def _octaves_for_the_quiet(depths: Array, count: Array) -> Array:
+    """How much further a grid must reach for values that lie `depths` sixteenths of an octave below the typical one.
+
+    Lion moves a quiet weight as far as a loud one, so its sign matters as much.
+    """
+    excess = clamp(depths - 3 * 16, 0, 8 * 16)
+    spread = jnp.sqrt(jnp.sum(excess * excess, dtype=jnp.int32).astype(jnp.float32) / count) * (1 / 16)
+    # Gaussian values of one scale seldom have a spread above 0.6 octaves.
+    return clamp((spread - 0.6) * 7, 0.0, 12.0)
