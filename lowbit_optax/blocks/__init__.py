@@ -16,6 +16,7 @@ from ._program import (
     identity,
 )
 from ._rows import without_rows
+from ._scalars import hoist_scalars
 
 __all__ = [
     "ELEMENTWISE",
@@ -30,6 +31,7 @@ __all__ = [
     "Program",
     "UnsupportedError",
     "apply",
+    "hoist_scalars",
     "identity",
     "without_rows",
 ]

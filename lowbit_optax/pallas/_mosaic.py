@@ -91,6 +91,8 @@ def _body(kernel: Kernel, capability: int | None, *refs: Any) -> None:
             value = lax.min(lax.max(args[0], -args[1]), args[1])
         elif op.name == "nearest":
             value = jnp.round(args[0]).astype(op.dtype)
+        elif op.name == "byte_plus":
+            value = args[0].astype(op.dtype) + op.value
         elif op.name == "high_half":
             value = lax.bitcast_convert_type((args[0] >> 16).astype(np.uint16), op.dtype)
         else:

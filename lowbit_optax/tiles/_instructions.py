@@ -54,6 +54,9 @@ def instruction(op: Op, args: list[Op], tile: Tile, capability: int) -> Instruct
         return Instruction(_CLAMP, 2)
     if op.kind == Kind.ELEMENT and tile.vector > 1 and (ptx := _ON_TWO.get(key)):
         return Instruction(ptx, 1, 2)
+    if op.name == "byte_plus" and op.kind == Kind.ELEMENT:
+        products = (f"dp4a.u32.u32 ${i}, x, {256**i}, {op.value % 2**32};" for i in range(4))
+        return Instruction(f"{{ .reg .b32 x; mov.b32 x, $4; {' '.join(products)} }}", 1, 4)
     if op.dtype == np.uint8 and op.kind == Kind.ELEMENT and tile.in_bytes:
         return _on_four_bytes(op, args[-1])
     ptx = _ON_ONE.get(key)

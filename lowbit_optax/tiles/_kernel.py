@@ -105,6 +105,7 @@ class Kernel(NamedTuple):
     - "clamp" holds its first argument between its second and the negative of that.
     - "high_half" is the bfloat16 with the high bits of an int32.
     - "nearest" is "round" and then "convert".
+    - "byte_plus" converts a uint8 and adds the number that is its value.
     - Masks and shifts may be on uint8.
     - "barrier" waits until the tile's threads have made their earlier loads and stores.
     - There is no "not", and nothing converts to or from bool.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from ..blocks import Layout, Leaf, Port, Program
+from ..blocks import Layout, Leaf, Op, Port, Program, apply, hoist_scalars
 from ._kernel import Buffer, Edges, Kernel
 from ._leaves import among
 from ._lower import choose_tile, lower
@@ -25,6 +25,10 @@ def run(program: Program, leaves: Sequence[Leaf], launch: Launch, *, narrow: boo
         launch: Runs a kernel on its flat operands and returns its flat results.
         narrow: Whether the kernel's values must be a power of two wide.
     """
+    if len(leaves) == 1:  # Leaves that share a launch are too small to gain by it.
+        ((layout, operands),) = leaves
+        program, operands = hoist_scalars(program, operands, _compute)
+        leaves = [Leaf(layout, operands)]
     shared = sum(port.shared for port in program.inputs)
     most = max((_MAX_POINTERS - shared) // (len(program.inputs + program.outputs) - shared), 1)
     size = math.ceil(len(leaves) / math.ceil(len(leaves) / most))  # Equal groups may share a kernel.
@@ -36,6 +40,10 @@ def run(program: Program, leaves: Sequence[Leaf], launch: Launch, *, narrow: boo
         results = iter(launch(kernel, [x.reshape(-1) for x in (*group[0].operands, *own)]))
         outputs += [[next(results).reshape(port.shape(leaf.layout)) for port in program.outputs] for leaf in group]
     return outputs
+
+
+def _compute(op: Op, args: Sequence[jax.Array]) -> jax.Array:
+    return jax.numpy.asarray(op.constant) if op.name == "const" else apply(op, [x.reshape(()) for x in args])
 
 
 @functools.lru_cache(maxsize=256)

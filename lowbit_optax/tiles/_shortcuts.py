@@ -30,6 +30,8 @@ def compute(builder: Builder, op: Op, args: list[Value], in_bytes: bool) -> Valu
         return builder.emit("nearest", x.args, op.dtype, x.op.kind)
     if op.name == "mul" and op.dtype == np.uint32 and args[1].constant is not None and _is_position(x):
         return _multiplied(x, args[1].constant)
+    if in_bytes and op.name == "add" and op.dtype == np.int32 and args[1].constant is not None and (byte := _byte(x)):
+        return builder.emit("byte_plus", [byte], op.dtype, byte.op.kind, args[1].constant)
     if in_bytes and op.kind == Kind.ELEMENT and (byte := _on_bytes(op, args)):
         return byte.astype(op.dtype)
     return builder.compute(op, args)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import fusion, tiles
-from ..blocks import REDUCTIONS, TRANSCENDENTAL, Kind, Layout, Leaf, Port, Program, UnsupportedError
+from ..blocks import REDUCTIONS, TRANSCENDENTAL, Kind, Layout, Leaf, Op, Port, Program, UnsupportedError, hoist_scalars
 from ._places import Place, is_at
 
 WORD = 8  # bytes
@@ -66,11 +66,12 @@ class Script:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Deferred:
-    """The output of a node that has yet to be computed."""
+    """The output of a node, or of a program's operation, that has yet to be computed."""
 
-    node: fusion.Node
+    node: fusion.Node | Op
     args: Sequence[Any]
     size: int
+    dtype: np.dtype
 
 
 class _Recorder(fusion.Executor):
@@ -82,6 +83,7 @@ class _Recorder(fusion.Executor):
         self._calls: list[Call] = []
         self._numbers, self._words, self._scratch = numbers, numbers, 0
         super().__init__(graph, plan, [*self._tensors, *(_in_frame(i, np.float32) for i in range(numbers))])
+        self.values |= {value: np.asarray(x, graph.avals[value].dtype) for value, x in graph.literals.items()}
 
     def finish(self) -> Script:
         left = [(new, old) for old, new in zip(self._tensors, self.run()) if not is_at(new, old)]
@@ -101,7 +103,7 @@ class _Recorder(fusion.Executor):
             return [self._reduce(node.name, args[0], graph.avals[node.outputs[0]].dtype)]
         elif not fusion.is_elementwise(graph, node):
             raise UnsupportedError(f"Kernels have no {node.name!r}.")
-        return [_Deferred(node, args, graph.avals[node.outputs[0]].size)]
+        return [_Deferred(node, args, graph.avals[node.outputs[0]].size, graph.avals[node.outputs[0]].dtype)]
 
     def fill(self, port: Port, layout: Layout, array: Any) -> Any:
         is_whole = isinstance(array, Place) and array.size == math.prod(port.shape(layout)) and not port.rows
@@ -117,7 +119,8 @@ class _Recorder(fusion.Executor):
                 self._temporary(port, layout) if position is None else self._tensors[position]
                 for port, position in zip(step.program.outputs, positions)
             ]
-            results.append(self._call(step.program, layout, operands, outputs))
+            program, operands = hoist_scalars(step.program, operands, _defer)
+            results.append(self._call(program, layout, operands, outputs))
         return results
 
     def _reduce(self, name: str, array: Any, dtype: np.dtype) -> Place:
@@ -145,23 +148,24 @@ class _Recorder(fusion.Executor):
         builder = fusion.Builder()
         known: dict[_Deferred, int] = {}
 
-        def operand(x: Any, dtype: np.dtype) -> int:
+        def operand(x: Any) -> int:
             if not isinstance(x, Place | _Deferred):
-                return builder.constant(x, dtype)
+                return builder.constant(x, x.dtype)
             if x.size != layout.size:
-                return builder.input(Port(Kind.SCALAR, dtype), x)
+                return builder.input(Port(Kind.SCALAR, x.dtype), x)
             if isinstance(x, Place):
-                return builder.input(Port(Kind.ELEMENT, dtype), x)
+                return builder.input(Port(Kind.ELEMENT, x.dtype), x)
             if x not in known:
-                args = [operand(arg, self.graph.avals[value].dtype) for arg, value in zip(x.args, x.node.inputs)]
-                known[x] = self._translate(builder, x.node, args)
+                known[x] = self._translate(builder, x.node, list(map(operand, x.args)))
             return known[x]
 
-        results = [(last(builder, operand(x, place.dtype)), Port(kind, place.dtype), None) for x, place in pairs]
+        results = [(last(builder, operand(x)), Port(kind, place.dtype), None) for x, place in pairs]
         program, operands = builder.finish(layout.block, results)
         return self._call(program, layout, operands, [place for _, place in pairs])
 
-    def _translate(self, builder: fusion.Builder, node: fusion.Node, args: Sequence[int]) -> int:
+    def _translate(self, builder: fusion.Builder, node: fusion.Node | Op, args: Sequence[int]) -> int:
+        if isinstance(node, Op):
+            return builder.op(node.name, args, node.dtype)
         if node.name in TRANSCENDENTAL:
             return builder.op(node.name, [builder.convert(x, np.dtype(np.float32)) for x in args])
         return builder.translate(self.graph, node, args)[0]
@@ -196,6 +200,10 @@ class _Recorder(fusion.Executor):
         place = Place(SCRATCH, port.shape(layout), port.dtype, self._scratch)
         self._scratch += -(-place.size * place.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         return place
+
+
+def _defer(op: Op, args: Sequence[Any]) -> Any:
+    return op.constant if op.name == "const" else _Deferred(op, args, 1, op.dtype)
 
 
 def _in_frame(word: int, dtype: Any) -> Place:

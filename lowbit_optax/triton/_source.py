@@ -24,6 +24,7 @@ _TEMPLATES = {name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()} | {
     "shift_right_arithmetic": "({0}.to(tl.int32) >> {1}.to(tl.int32)).to({type})",
     "clamp": "tl.minimum(tl.maximum({0}, -{1}, tl.PropagateNan.ALL), {1}, tl.PropagateNan.ALL)",
     "high_half": "({0} >> 16).to(tl.uint16).to({type}, bitcast=True)",
+    "byte_plus": "{0}.to({type}) + {value}",
     # In 64 bits, as the card's own are too rough for 1 - b2**count. They run once for each leaf.
     "exp": "tl.exp({0}.to(tl.float64)).to({type})",
     "log": "tl.log({0}.to(tl.float64)).to({type})",
@@ -103,7 +104,7 @@ def _expression(kernel: Kernel | TableKernel, op: Op, target: int | str) -> str:
     if target == INTERPRETER and op.name == "convert" and op.dtype.name == "bfloat16":
         return _TO_BFLOAT16.format(*args)
     special = _FOR_FLOATS if op.dtype == np.float32 else _FOR_INTEGERS
-    return (special.get(op.name) or _TEMPLATES[op.name]).format(*args, type=dtype)
+    return (special.get(op.name) or _TEMPLATES[op.name]).format(*args, type=dtype, value=op.value)
 
 
 def _column(number: int) -> str:

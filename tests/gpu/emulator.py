@@ -163,6 +163,9 @@ class _Machine:
                 choices = args[2][:, None] >> np.arange(0, 16, 4, dtype=np.uint32) & 15
                 chosen = np.take_along_axis(pool, choices & 7, 1)
                 return np.where(choices > 7, (chosen >> 7) * 255, chosen).view(np.uint32)[:, 0]
+            case "dp4a":
+                factors = (x.view(np.uint8).astype(np.uint32) * args[1].view(np.uint8)).reshape(-1, 4)
+                return factors.sum(1, dtype=np.uint32) + args[2]
             case "copysign":
                 return np.copysign(args[1], x)
             case "setp":
