@@ -95,6 +95,13 @@ def largest(magnitudes: Array) -> Array:
     return as_float(jnp.max(as_bits(magnitudes)))
 
 
+def reach(x: Array) -> tuple[Array, Array]:
+    """How far the block's finite values go above zero, and how far below."""
+    # Unsigned, the bits of the negative values are the greatest, and in the order of their magnitudes.
+    above, below = jnp.max(as_bits(x)), as_bits(jnp.max(as_unsigned(x))) ^ SIGN
+    return as_float(jnp.maximum(above, 0)), as_float(jnp.maximum(below, 0))
+
+
 def is_positive(x: Array) -> Array:
     """Whether `x` is in [2**-126, 2**127): not zero, and clear of both underflow and overflow."""
     return as_bits(x) + OCTAVE >= 2 * OCTAVE

@@ -15,7 +15,7 @@ from .ratio import NarrowRatio
 class Pool:
     """Two codes counted as one number, whose low bits are stored as the first's and high bits as the second's.
 
-    Number 0 is zero for both. The rest are `1 + ratio code + ratio.levels * (partner code - 1)`.
+    Number 0 is zero for both. The rest are `ratio.levels * partner code + ratio code - ratio.levels // 2`.
     """
 
     ratio: NarrowRatio
@@ -24,14 +24,14 @@ class Pool:
     def split(self, low: Array, high: Array) -> tuple[Array, Array]:
         """The ratio's and the partner's codes, from what is stored."""
         levels = self.ratio.levels
-        number = (low | (high << self.ratio.bits)) + (levels - 1)
-        partner = (number * (2**16 // levels + 1)) >> 16  # Divides by `levels`.
-        return select(partner > 0, number - partner * levels, levels // 2), partner
+        number, factor = (low | (high << self.ratio.bits)) + levels // 2, 2**16 // levels + 1
+        partner = (number * factor + levels // 2 * factor) >> 16  # Divides by `levels`, to the nearest.
+        return select(partner > 0, number - partner * levels, 0), partner
 
     def join(self, ratio: Array, partner: Array) -> tuple[Array, Array]:
         """What to store for the two codes."""
         levels = self.ratio.levels
-        number = jnp.maximum(partner * levels + ratio - (levels - 1), 0)
+        number = jnp.maximum(partner * levels + ratio - levels // 2, 0)
         return number & (2**self.ratio.bits - 1), number >> self.ratio.bits
 
     def forget(self, signed: Array, partner: Array, old_scale: Array) -> Array:
@@ -41,7 +41,8 @@ class Pool:
         that is only quiet and seldom used must be spared: each time it left or came back, all would be rounded afresh.
         """
         negligible = self.partner.greatest(old_scale) * 2.0**-28
-        return select((signed == 0) & (partner < negligible), 0.0, partner)
+        # Any signed value but zero swamps the sum. That takes less than two comparisons do.
+        return select(jnp.abs(signed) * 2.0**126 + partner < negligible, 0.0, partner)
 
 
 _ratio4 = functools.partial(NarrowRatio, "ratio4", 4, pooled=True)

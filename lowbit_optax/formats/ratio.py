@@ -9,7 +9,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from .base import MAGNITUDE, OCTAVE, SIGN, Format, Noise, as_bits, as_float, clamp, largest
+from .base import MAGNITUDE, OCTAVE, SIGN, Format, Noise, as_bits, as_float, clamp, largest, reach
 
 # A scale word with this bit has codes that wrap around, as two's complement does, so that zeroed codes are zeros.
 # Without it they count up from the least level.
@@ -33,12 +33,12 @@ class Ratio(Format):
         return _from_middle(codes, scale, negatives, self.bits) * (gap * 2.0**-24) + middle
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
-        above, below = (as_float(jnp.maximum(jnp.max(bits), 0)) for bits in (as_bits(values), as_bits(values) ^ SIGN))
+        above, below = reach(values)
         gap = jnp.maximum((as_bits(above * (1 / 254) + below * (1 / 254)) + 256) & ~_NEGATIVES, _LEAST_GAP)
         per_unit = 1 / as_float(gap)
         negatives = (below * per_unit).astype(jnp.int32) + 1
         dither = as_bits(noise.element).astype(jnp.float32)
-        return _round(values * per_unit, 256, dither, reach=255) & 255, _WRAPPED | gap | negatives
+        return _round(values * per_unit, dither, most=255) & 255, _WRAPPED | gap | negatives
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class NarrowRatio(Format):
     Attributes:
       levels: The number of levels, which is odd. The middle one is zero.
       fine: How many codes on each side are one gap apart. Those further out are a gap and a half apart.
-      pooled: Whether a pool stores the codes. It takes them counted from the least level.
+      pooled: Whether a pool stores the codes. It takes them counted from zero, with their signs.
     """
 
     relative: bool = True
@@ -59,11 +59,11 @@ class NarrowRatio(Format):
     def decode(self, codes: Array, scale: Array) -> Array:
         side = self.levels // 2
         if self.pooled:
-            depth = (side - codes).astype(jnp.float32)
+            place = codes.astype(jnp.float32)
         else:
-            depth, scale = _from_middle(codes, scale, side, self.bits) * -(2.0**-28) + (side - 8), scale & MAGNITUDE
-        # Counting downward avoids a subtraction, which a GPU would not fuse with the product.
-        return (depth * -3 + clamp(depth, -self.fine, self.fine)) * (as_float(scale) * 0.5)
+            place, scale = _from_middle(codes, scale, side, self.bits) * 2.0**-28 + (8 - side), scale & MAGNITUDE
+        # This way round, a GPU fuses the subtraction with the product.
+        return (place * -3 + clamp(place, -self.fine, self.fine)) * (as_float(scale) * -0.5)
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
         side = self.levels // 2
@@ -73,9 +73,8 @@ class NarrowRatio(Format):
         # With gaps this wide, sharing the partner's dither would correlate the two errors and bias their product.
         # Folded in two it is still uniform, and costs less than a word of its own.
         dither = jnp.abs(as_bits(noise.element).astype(jnp.float32)) * 2 - 2.0**31
-        if self.pooled:
-            return _round(place, side, dither, reach=side), as_bits(gap)
-        return _round(place, 16, dither, reach=side) & 15, _WRAPPED | as_bits(gap)
+        codes = _round(place, dither, most=side)
+        return (codes, as_bits(gap)) if self.pooled else (codes & 15, _WRAPPED | as_bits(gap))
 
 
 def _from_middle(codes: Array, scale: Array, negatives: Array | int, bits: int) -> Array:
@@ -87,13 +86,13 @@ def _from_middle(codes: Array, scale: Array, negatives: Array | int, bits: int) 
     return ((codes << (32 - bits)) + (first << (32 - bits))).astype(jnp.float32)
 
 
-def _round(place: Array, zero: int, dither: Array, reach: int) -> Array:
-    """Rounds to a code, with dither in [-2**31, 2**31] that fades out away from zero.
+def _round(place: Array, dither: Array, most: int) -> Array:
+    """Rounds to a level, counted from zero, with dither in [-2**31, 2**31] that fades out away from zero.
 
     Dither doubles the variance of rounding, and only small codes need it: without, they never decay and they miss
     small gradients. It stays under a whole gap, so zero is kept and no code leaves the range.
     """
     amplitude = 0.999 * 2.0**-32 - jnp.abs(place) * (2.0**-32 / _FADE)
-    if reach >= _FADE:
+    if most >= _FADE:
         amplitude = jnp.maximum(amplitude, 0.0)
-    return (place + (dither * amplitude + (zero + 0.5))).astype(jnp.int32)
+    return jnp.rint(dither * amplitude + place).astype(jnp.int32)

@@ -50,17 +50,19 @@ def _body(kernel: Kernel, capability: int | None, *refs: Any) -> None:
     def iota(kind: Kind) -> jax.Array:
         return plgpu.broadcasted_iota(np.uint32, shapes[kind], len(shapes[kind]) - 1, layout=layouts[kind])
 
-    def inline(op: Op, function: Callable[..., Any], buffers: Sequence[int], args: list[jax.Array]) -> Any:
-        """`function(op, *refs, *args)` on one thread's registers."""
-        types = [layouts[kernel.ops[i].kind] for i in op.args]
-        args = list(map(plgpu.layout_cast, args, types))  # inline_mgpu does not do this for a constant.
-        result = (
-            None
-            if op.name in ("store", "prefetch")
-            else plgpu.ShapeDtypeStruct(shapes[op.kind], op.dtype, layouts[op.kind])
-        )
+    def inline(op: Op, function: Callable[..., Any], buffers: Sequence[int], args: Sequence[int]) -> Any:
+        """`function(op, refs, *args)` on one thread's registers."""
+        types = [layouts[kernel.ops[i].kind] for i in args]
+        arrays = [plgpu.layout_cast(values[i], x) for i, x in zip(args, types)]  # inline_mgpu leaves out constants.
+        has_result = op.name not in ("store", "prefetch")
+        result = plgpu.ShapeDtypeStruct(shapes[op.kind], op.dtype, layouts[op.kind]) if has_result else None
         decorate = plgpu.inline_mgpu(arg_types=[[_ref_type(op)] * len(buffers), *types], return_type=result)
-        return decorate(lambda _, *inside: function(op, *inside))([refs[i] for i in buffers], *args)
+        return decorate(lambda _, *inside: function(op, *inside))([refs[i] for i in buffers], *arrays)
+
+    def prefetch(op: Op) -> None:
+        loads = [kernel.ops[i] for i in op.args]
+        function = functools.partial(_ptx.prefetch, loads, kernel.prefetching(op.value))
+        inline(op, function, [load.value.buffers[0] for load in loads], [i for load in loads for i in load.args])
 
     number = lax.axis_index("tile")
     spans = Spans(kernel, refs, number)
@@ -80,13 +82,15 @@ def _body(kernel: Kernel, capability: int | None, *refs: Any) -> None:
         elif op.name in REDUCTIONS:
             value = getattr(lax, op.name)(plgpu.layout_cast(args[0], layouts[Kind.ELEMENT]), (1,))
         elif op.name in ("load", "store"):
-            value = spans.access(op, *args) if interpret else inline(op, getattr(_ptx, op.name), op.value.buffers, args)
+            value = (
+                spans.access(op, *args) if interpret else inline(op, getattr(_ptx, op.name), op.value.buffers, op.args)
+            )
         elif op.name == "prefetch":
-            value = inline(op, _ptx.prefetch, op.value.buffers, args) if (capability or 0) >= PREFETCH_FROM else None
+            value = prefetch(op) if (capability or 0) >= PREFETCH_FROM else None
         elif op.name == "barrier":
             value = None if interpret else plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
         elif capability and (ptx := instruction(op, [kernel.ops[i] for i in op.args], tile, capability)):
-            value = inline(op, functools.partial(_ptx.compute, ptx), (), args)
+            value = inline(op, functools.partial(_ptx.compute, ptx), (), op.args)
         elif op.name == "clamp":
             value = lax.min(lax.max(args[0], -args[1]), args[1])
         elif op.name == "nearest":

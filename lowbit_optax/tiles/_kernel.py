@@ -92,6 +92,14 @@ class Access(NamedTuple):
     stride: int
 
 
+class Prefetch(NamedTuple):
+    """Brings into the cache what some loads would read `ahead` blocks on, in a tile that begins more than `margin`
+    blocks from the end of its leaf."""
+
+    ahead: int
+    margin: int
+
+
 class Kernel(NamedTuple):
     """One launch.
 
@@ -100,8 +108,7 @@ class Kernel(NamedTuple):
     - Values are of kind BLOCK or ELEMENT, and an elementwise operation's arguments have its kind: "widen" broadcasts.
     - "block" counts the blocks of the whole launch, and "lane" the columns of a value, as uint32.
     - "load" and "store" have an Access as their value. A masked load gives anything.
-    - "prefetch" is a load that only brings its memory into the cache. Its last argument, which it ignores, is
-      a load that shares out the elements among the threads in the same way.
+    - "prefetch" has loads as its arguments, and a Prefetch as its value. Only a kernel for one leaf at a time has it.
     - "clamp" holds its first argument between its second and the negative of that.
     - "high_half" is the bfloat16 with the high bits of an int32.
     - "nearest" is "round" and then "convert".
@@ -122,3 +129,7 @@ class Kernel(NamedTuple):
     operands: int
     results: tuple[int, ...]
     ops: tuple[Op, ...]
+
+    def prefetching(self, prefetch: Prefetch) -> int:
+        """How many of the first tiles prefetch."""
+        return self.tiles - 1 - prefetch.margin // self.tile.blocks - 1

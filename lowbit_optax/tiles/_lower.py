@@ -14,13 +14,14 @@ import numpy as np
 
 from ..blocks import REDUCTIONS, Kind, Layout, Op, Port, Program, UnsupportedError, identity
 from ._builder import Builder, Value
-from ._kernel import Access, Edges, Tile
+from ._kernel import Access, Edges, Prefetch, Tile
 from ._leaves import Found
-from ._shortcuts import as_byte, compute, shift_left
+from ._shortcuts import as_byte, compute, fold, shift_left
 
 MAX_BLOCK = 1024  # 32 elements to each thread of a warp. More would not stay in registers.
 _PER_THREAD = 16  # Enough to keep many loads in flight and to spread the cost of a block's scales.
 _LOADS = 4  # From each array, by each thread. More of them would only make the code longer.
+_FENCES = 0
 _AHEAD = 3 * 2**20  # bytes read by the tiles between one and the one that it prefetches for
 
 
@@ -56,6 +57,8 @@ def lower(
     place = _Place(builder, program, tile, edges, find)
     loaded = [place.read(port, buffers) for port, buffers in zip(program.inputs, inputs)]
     place.prefetch()
+    if _FENCES & 1:
+        place._end_reads() if _FENCES < 4 else builder.barrier()
 
     def pieces(value: list[Value]) -> list[Value]:
         return value * (len(place.pieces) // len(value))
@@ -71,7 +74,7 @@ def lower(
             return place.lanes
         if op.name in REDUCTIONS:
             kept = [builder.where(piece.exists, x, identity(op)) for piece, x in zip(place.pieces, pieces(args[0]))]
-            folded = functools.reduce(functools.partial(builder.apply, REDUCTIONS[op.name]), kept)
+            folded = functools.reduce(functools.partial(fold, REDUCTIONS[op.name]), kept)
             return [builder.emit(op.name, [builder.lift(folded, kind=Kind.ELEMENT)], op.dtype, Kind.BLOCK)]
         each = zip(*map(pieces, args)) if op.kind == Kind.ELEMENT else zip(*args)
         return [compute(builder, op, list(piece), tile.in_bytes) for piece in each]
@@ -87,6 +90,8 @@ def lower(
         for i in sorted(cones[output] - values.keys()):
             values[i] = evaluate(program.ops[i], [values[j] for j in program.ops[i].args])
         place.write(program.outputs[output], outputs[output], pieces(values[program.results[output]]))
+        if _FENCES & 2 and not any(turn(output)):
+            place._end_reads() if _FENCES < 4 else builder.barrier()
     return builder.finish()
 
 
@@ -150,14 +155,10 @@ class _Place:
         builder = self._builder
         loads = [Value(builder, i) for i, op in enumerate(builder.ops) if op.name == "load" and op.value.stride]
         ahead = _AHEAD // max(sum({x.op.value: x.op.value.stride * x.op.dtype.itemsize for x in loads}.values()), 1)
-        if isinstance(self._extent.blocks, int) and self._extent.blocks <= 2 * ahead:
-            return
-        # At least half of the blocks are full, so this stays inside the arrays.
-        inside = self.block + (2 * ahead + 2 if self._ragged else ahead) < self._extent.blocks
-        for load in loads:
-            *where, offset, _ = load.args
-            args = [*where, offset + ahead * load.op.value.stride, builder.lift(inside, kind=load.op.kind), load]
-            builder.emit("prefetch", args, load.op.dtype, load.op.kind, load.op.value)
+        # At least half of the blocks are full, so this far from the end it stays inside the arrays.
+        margin = (1 + self._ragged) * (ahead + 1) + self._tile.blocks
+        if self._leaf == 0 and not (isinstance(self._extent.blocks, int) and self._extent.blocks <= margin):
+            builder.emit("prefetch", loads, bool, Kind.BLOCK, Prefetch(ahead, margin))
 
     def read(self, port: Port, buffers: tuple[int, ...]) -> list[Value]:
         if port.kind != Kind.ELEMENT:

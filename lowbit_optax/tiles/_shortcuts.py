@@ -37,6 +37,13 @@ def compute(builder: Builder, op: Op, args: list[Value], in_bytes: bool) -> Valu
     return builder.compute(op, args)
 
 
+def fold(name: str, x: Value, y: Value) -> Value:
+    """One step of a reduction. Magnitudes compare as their bits do, and a float's comes free with the maximum."""
+    if name == "max" and all(map(_is_magnitude, (x, y))):
+        return x.builder.emit("bitcast", [x.builder.apply(name, *x.args, *y.args)], x.op.dtype, x.op.kind)
+    return x.builder.apply(name, x, y)
+
+
 def as_byte(x: Value, bits: int) -> Value:
     """A code as uint8, given that it fits in `bits`. The masks and shifts that made it move onto bytes."""
     if x.op.name == "convert" and x.args[0].op.dtype.kind in "iu":
@@ -57,6 +64,10 @@ def shift_left(x: Value, bits: int) -> Value:
     if x.op.name == "shift_right_logical" and constant == bits:
         return x.args[0] & (255 << bits & 255)
     return x << bits
+
+
+def _is_magnitude(x: Value) -> bool:
+    return x.op.name == "bitcast" and x.args[0].op.name == "abs" and x.args[0].op.dtype == np.float32
 
 
 def _is_position(x: Value) -> bool:

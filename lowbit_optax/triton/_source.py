@@ -1,5 +1,7 @@
 """A kernel as the source of a Triton function."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ..blocks import Kind, Op
@@ -65,12 +67,17 @@ def source(kernel: Kernel | TableKernel, target: int | str) -> str:
         parameters = ["table", "index", "shift"]
         lines = [
             "row = table + tl.load(table + index + (tl.program_id(0) >> shift))",
-            f"if tl.program_id(0).to(tl.uint32) * {kernel.tile.blocks} - {_column(0)} >= {_column(1)}:",
+            f"left = tl.load(row) + tl.load(row + 1) - tl.program_id(0).to(tl.int64) * {kernel.tile.blocks}",
+            "if left <= 0:",
             "    return",
         ]
         columns = {op.value.buffers[0] for op in kernel.ops if op.name in ("load", "store") and op.value.stride}
         lines += [f"address{column} = tl.load(row + {column})" for column in sorted(columns)]
-    lines += [f"v{i} = {_expression(kernel, op, target)}" for i, op in enumerate(kernel.ops)]
+    for i, op in enumerate(kernel.ops):
+        if op.name != "prefetch":
+            lines.append(f"v{i} = {_expression(kernel, op, target)}")
+        elif isinstance(target, int) and target >= PREFETCH_FROM:
+            lines += _prefetch(kernel, op)
     return f"def {NAME}({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
 
 
@@ -85,13 +92,13 @@ def _expression(kernel: Kernel | TableKernel, op: Op, target: int | str) -> str:
     if op.name == "block":
         return f"tl.program_id(0).to({dtype}) * {tile.blocks} + tl.arange(0, {tile.blocks}).to({dtype})"
     if op.name == "column":
-        return f"tl.broadcast_to({_column(op.value)}, {shape})"
+        return f"tl.broadcast_to(tl.load(row + {op.value}).to({dtype}), {shape})"
     if op.name == "lane":
         return f"tl.broadcast_to(tl.arange(0, {tile.width})[None, :], {shape}).to({dtype})"
     if op.name == "widen":
         return f"tl.broadcast_to({args[0]}[:, None], {shape})"
-    if op.name in ("load", "store", "prefetch"):
-        return _access(kernel, op, target, *args)
+    if op.name in ("load", "store"):
+        return _access(kernel, op, args)
     if isinstance(target, int) and (ptx := instruction(op, [kernel.ops[i] for i in op.args], tile, target)):
         types = [op.dtype, *(kernel.ops[i].dtype for i in op.args[: ptx.arity])]
         constraints = ",".join(
@@ -107,28 +114,14 @@ def _expression(kernel: Kernel | TableKernel, op: Op, target: int | str) -> str:
     return (special.get(op.name) or _TEMPLATES[op.name]).format(*args, type=dtype, value=op.value)
 
 
-def _column(number: int) -> str:
-    return f"tl.load(row + {number}).to(tl.uint32)"
-
-
 def _type(op: Op) -> str:
     return "tl.int1" if op.dtype == bool else f"tl.{op.dtype.name}"
 
 
-def _access(kernel: Kernel | TableKernel, op: Op, target: int | str, leaf: str, *args: str) -> str:
-    block, row, gap, offset, mask, *value = args
-    pointer = _pointer(kernel, op, leaf)
-    if not op.value.stride and (len(op.value.buffers) == 1):  # One value for the whole tile.
-        return f"tl.broadcast_to(tl.load({pointer}), [{kernel.tile.blocks}])"
-    start = f"{pointer} + ({block}.to(tl.int64) * {op.value.stride} - {row}.to(tl.int64) * {gap}.to(tl.int64))"
-    address = f"({start}){'[:, None]' * (op.kind == Kind.ELEMENT)} + {offset}.to(tl.int64)"
-    if op.name == "prefetch":
-        count = kernel.tile.vector if op.kind == Kind.ELEMENT else 1
-        return (
-            _prefetch(address, mask, *value, count=count)
-            if isinstance(target, int) and target >= PREFETCH_FROM
-            else "0"
-        )
+def _access(kernel: Kernel | TableKernel, op: Op, args: list[str]) -> str:
+    if not op.value.stride and len(op.value.buffers) == 1:  # One value for the whole tile.
+        return f"tl.broadcast_to(tl.load({_pointer(kernel, op, args[0])}), [{kernel.tile.blocks}])"
+    address, (mask, *value) = _address(kernel, op), args[5:]
     if op.kind == Kind.ELEMENT:
         # Told the same vector for every type, Triton gives all elements one layout and moves none between threads.
         vector = kernel.tile.vector
@@ -137,12 +130,27 @@ def _access(kernel: Kernel | TableKernel, op: Op, target: int | str, leaf: str, 
     return f"tl.{op.name}({', '.join([address, *value, mask])})"
 
 
-def _prefetch(address: str, mask: str, like: str, *, count: int) -> str:
-    """One instruction for each `count` neighbouring elements. Triton has none of its own."""
-    ptx = f"{{ .reg .pred p; setp.ne.u32 p, ${2 * count}, 0; @p prefetch.global.L2 [${count}]; }}"
-    constraints = ",".join(kind for kind in ("=r", "l", "r", "f") for _ in range(count))
-    operands = f"[({address}).to(tl.int64), {mask}.to(tl.int32), {like}.to(tl.float32)]"
-    return f"tl.inline_asm_elementwise({ptx!r}, {constraints!r}, {operands}, tl.int32, False, {count})"
+def _prefetch(kernel: Kernel | TableKernel, op: Op) -> Iterator[str]:
+    """The lines for a prefetch, which Triton lacks. Under an `if`, ptxas would move them to the end, far too late."""
+    is_static = isinstance(kernel, Kernel)
+    early = f"tl.program_id(0) < {kernel.prefetching(op.value)}" if is_static else f"left > {op.value.margin}"  # type: ignore[union-attr]
+    for i in op.args:
+        load = kernel.ops[i]
+        count = kernel.tile.vector if load.kind == Kind.ELEMENT else 1
+        address = f"${count}+{op.value.ahead * load.value.stride * load.dtype.itemsize}"
+        ptx = f"{{ .reg .pred p; setp.ne.u32 p, ${2 * count}, 0; @p prefetch.global.L2 [{address}]; }}"
+        constraints = ",".join(kind for kind in ("=r", "l", "r", "f") for _ in range(count))
+        # With the loaded value as an operand, the threads share out the addresses as they did for the load.
+        operands = f"[({_address(kernel, load)}).to(tl.int64), ({early}).to(tl.int32), v{i}.to(tl.float32)]"
+        yield f"tl.inline_asm_elementwise({ptx!r}, {constraints!r}, {operands}, tl.int32, False, {count})"
+
+
+def _address(kernel: Kernel | TableKernel, op: Op) -> str:
+    leaf, block, row, gap, offset = (f"v{i}" for i in op.args[:5])
+    start = f"{block}.to(tl.int64) * {op.value.stride} - {row}.to(tl.int64) * {gap}.to(tl.int64)"
+    return (
+        f"({_pointer(kernel, op, leaf)} + ({start})){'[:, None]' * (op.kind == Kind.ELEMENT)} + {offset}.to(tl.int64)"
+    )
 
 
 def _pointer(kernel: Kernel | TableKernel, op: Op, leaf: str) -> str:

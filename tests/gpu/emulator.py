@@ -27,7 +27,7 @@ class Fault(AssertionError):
 def emulate(ptx, buffers, tiles, origins=None):
     """Runs these tiles in place. `buffers[i]` is parameter `i`'s array from element `origins[i]` on."""
     machine = _Machine(buffers, tiles, origins or [0] * len(buffers))
-    body = re.sub(r"//.*|^\s*\.loc\s.*|^\$L\w+:", "", ptx[ptx.index(".entry") :], flags=re.MULTILINE)
+    body = re.sub(r"//.*|^\s*\.loc\s.*|^\$L\w+:|DONE:", "", ptx[ptx.index(".entry") :], flags=re.MULTILINE)
     with np.errstate(all="ignore"):
         for statement in body[body.index("{") + 1 : body.index("ret;")].split(";"):
             statement = statement.lstrip("{} \t\n")
@@ -106,7 +106,7 @@ class _Machine:
             self.transfer(name == "st", modes, *(operands if name == "st" else operands[::-1]))
         elif name == "mov" and "{" in rest:
             self.repack(modes[-1], *operands)
-        elif name not in ("fence", "prefetch"):
+        elif name not in ("fence", "prefetch", "bra"):  # The only branch goes around the prefetches.
             self.write(operands[0], self.compute(name, modes, operands[1:]))
 
     def repack(self, type_, target, source):
