@@ -15,8 +15,9 @@ import lowbit_optax as lowbit
 from benchmarks import gpu_offline
 from lowbit_optax.tiles import THREADS
 
-MOST_INSTRUCTIONS = 100  # For each element.
-ARCHITECTURES = ["sm_80", "sm_89", "sm_90", "sm_100"]
+# For each element. An H100 issues about 80 while it moves the 8 bytes of the leanest case.
+MOST_INSTRUCTIONS = {"sm_80": 100, "sm_89": 100, "sm_90": 80, "sm_100": 80}
+ARCHITECTURES = list(MOST_INSTRUCTIONS)
 SHAPE = (4096, 4096)
 CASES = [("float32", 8), ("float32", 4), ("bfloat16", 8), ("bfloat16", 4)]
 
@@ -70,13 +71,15 @@ def main() -> None:
         "| Card | Weights | Bits | Instructions per element | Registers | Spilled bytes | Temporary bytes | Launches |"
     )
     print("|---" * 8 + "|")
-    most = 0.0
+    too_long = []
     for architecture in architectures:
         for case, (instructions, *others, _) in zip(CASES, measure(architecture)):
-            most = max(most, instructions)
+            too_long += [architecture] * (instructions > MOST_INSTRUCTIONS[architecture])
             print("|", " | ".join(map(str, [architecture, *case, f"{instructions:.1f}", *others])), "|", flush=True)
-    if most > MOST_INSTRUCTIONS:
-        sys.exit(f"A kernel takes more than {MOST_INSTRUCTIONS} instructions per element.")
+    if too_long:
+        sys.exit(
+            f"A kernel for {too_long[0]} takes more than {MOST_INSTRUCTIONS[too_long[0]]} instructions per element."
+        )
 
 
 if __name__ == "__main__":

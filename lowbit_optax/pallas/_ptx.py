@@ -18,7 +18,7 @@ from jax.extend.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import llvm
 
 from ..blocks import Op
-from ..tiles import Instruction
+from ..tiles import Instruction, prefetches
 
 Fragments = Any  # An mgpu.FragmentedArray in a tiled layout: one thread's registers.
 
@@ -57,16 +57,13 @@ def _elements(register: Any) -> np.ndarray:
 
 def prefetch(loads: Sequence[Op], tiles: int, op: Op, refs: Sequence[Any], *args: Fragments) -> None:
     """The kernel operation "prefetch", in the first `tiles` tiles. `args` has the arguments of all the loads."""
-    lines, addresses, count = [], [], len(args) // len(loads)
+    places, addresses, count = [], [], len(args) // len(loads)
     for i, (load, ref) in enumerate(zip(loads, refs)):
-        distance = op.value.ahead * load.value.stride * load.dtype.itemsize
         for _, address, _ in _addresses(load, [ref], *args[i * count : (i + 1) * count]):
-            lines.append(f"prefetch.global.L2 [${len(addresses)}+{distance}];")
             addresses.append(address)
-    late = f".reg .b32 tile; .reg .pred late; mov.u32 tile, %ctaid.x; setp.ge.u32 late, tile, {max(tiles, 0)};"
-    # With one branch, ptxas would predicate the prefetches and move them and the loads to the end, far too late.
-    body = f"@late bra.uni DONE; {' '.join(lines[:-1])} @late bra DONE; {lines[-1]} DONE:"
-    utils.inline_ptx(f"{{ {late} {body} }}", *addresses)
+            places.append(f"${len(addresses) - 1}+{op.value.distance(load)}")
+    late = f".reg .b32 tile; .reg .pred late; mov.u32 tile, %ctaid.x; setp.ge.u32 late, tile, {tiles};"
+    utils.inline_ptx(f"{{ {late} {prefetches('late', places)} }}", *addresses)
 
 
 def load(op: Op, refs: Sequence[Any], *where: Fragments) -> Fragments:

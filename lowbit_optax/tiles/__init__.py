@@ -1,7 +1,7 @@
 """What the GPU back ends share: a block program and its leaves as one kernel, with addresses and masks."""
 
 from ._host import on_host
-from ._instructions import PREFETCH_FROM, Instruction, capability, instruction
+from ._instructions import PREFETCH_FROM, Instruction, capability, instruction, prefetches
 from ._kernel import THREADS, Access, Buffer, Edges, Kernel, Tile
 from ._lower import choose_tile
 from ._run import run
@@ -25,6 +25,7 @@ __all__ = [
     "instruction",
     "on_host",
     "output_columns",
+    "prefetches",
     "run",
     "table_kernel",
 ]

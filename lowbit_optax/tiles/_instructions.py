@@ -1,5 +1,6 @@
 """The PTX for operations of which NVIDIA's compilers would make more instructions than they need."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,16 @@ class Instruction(NamedTuple):
     def registers(self, dtype: np.dtype) -> int:
         """How many registers the elements of one operand take."""
         return self.pack * dtype.itemsize // 4
+
+
+def prefetches(skip: str, addresses: Sequence[str]) -> str:
+    """PTX that prefetches at least two addresses, unless the predicate `skip` holds.
+
+    Given one branch, ptxas would make it a predicate, and then move the prefetches and the loads before them to the
+    end of the kernel. Two stay where they are.
+    """
+    *first, last = (f"prefetch.global.L2 [{address}];" for address in addresses)
+    return f"@{skip} bra.uni DONE; {' '.join(first)} @{skip} bra DONE; {last} DONE:"
 
 
 def capability(otherwise: str) -> int:

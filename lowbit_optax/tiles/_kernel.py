@@ -93,11 +93,19 @@ class Access(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Brings into the cache what some loads would read `ahead` blocks on, in a tile that begins more than `margin`
-    blocks from the end of its leaf."""
+    """Brings into the cache what some loads would read in a later tile.
+
+    Attributes:
+        ahead: How many blocks later that is.
+        margin: Only a tile that begins more than this many blocks from the end of its leaf does it.
+    """
 
     ahead: int
     margin: int
+
+    def distance(self, load: Op) -> int:
+        """In bytes, from the load's own address."""
+        return self.ahead * load.value.stride * load.dtype.itemsize
 
 
 class Kernel(NamedTuple):
@@ -132,4 +140,4 @@ class Kernel(NamedTuple):
 
     def prefetching(self, prefetch: Prefetch) -> int:
         """How many of the first tiles prefetch."""
-        return self.tiles - 1 - prefetch.margin // self.tile.blocks - 1
+        return max(self.tiles - prefetch.margin // self.tile.blocks - 2, 0)

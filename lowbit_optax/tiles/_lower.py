@@ -21,8 +21,7 @@ from ._shortcuts import as_byte, compute, fold, shift_left
 MAX_BLOCK = 1024  # 32 elements to each thread of a warp. More would not stay in registers.
 _PER_THREAD = 16  # Enough to keep many loads in flight and to spread the cost of a block's scales.
 _LOADS = 4  # From each array, by each thread. More of them would only make the code longer.
-_FENCES = 0
-_AHEAD = 3 * 2**20  # bytes read by the tiles between one and the one that it prefetches for
+_AHEAD = 5 * 2**20  # bytes read by the tiles between one and the one that it prefetches for
 
 
 def choose_tile(program: Program, layouts: Sequence[Layout], *, narrow: bool, widest: int = 8) -> Tile:
@@ -57,8 +56,6 @@ def lower(
     place = _Place(builder, program, tile, edges, find)
     loaded = [place.read(port, buffers) for port, buffers in zip(program.inputs, inputs)]
     place.prefetch()
-    if _FENCES & 1:
-        place._end_reads() if _FENCES < 4 else builder.barrier()
 
     def pieces(value: list[Value]) -> list[Value]:
         return value * (len(place.pieces) // len(value))
@@ -90,8 +87,6 @@ def lower(
         for i in sorted(cones[output] - values.keys()):
             values[i] = evaluate(program.ops[i], [values[j] for j in program.ops[i].args])
         place.write(program.outputs[output], outputs[output], pieces(values[program.results[output]]))
-        if _FENCES & 2 and not any(turn(output)):
-            place._end_reads() if _FENCES < 4 else builder.barrier()
     return builder.finish()
 
 

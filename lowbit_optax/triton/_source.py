@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..blocks import Kind, Op
-from ..tiles import PREFETCH_FROM, Kernel, TableKernel, instruction
+from ..tiles import PREFETCH_FROM, Kernel, TableKernel, instruction, prefetches
 
 NAME = "lowbit_optax"
 INTERPRETER = "interpreter"
@@ -131,17 +131,19 @@ def _access(kernel: Kernel | TableKernel, op: Op, args: list[str]) -> str:
 
 
 def _prefetch(kernel: Kernel | TableKernel, op: Op) -> Iterator[str]:
-    """The lines for a prefetch, which Triton lacks. Under an `if`, ptxas would move them to the end, far too late."""
-    is_static = isinstance(kernel, Kernel)
-    early = f"tl.program_id(0) < {kernel.prefetching(op.value)}" if is_static else f"left > {op.value.margin}"  # type: ignore[union-attr]
+    """The lines for a prefetch, which Triton lacks."""
+    late = f"left <= {op.value.margin}"
+    if isinstance(kernel, Kernel):
+        late = f"tl.program_id(0) >= {kernel.prefetching(op.value)}"
     for i in op.args:
         load = kernel.ops[i]
         count = kernel.tile.vector if load.kind == Kind.ELEMENT else 1
-        address = f"${count}+{op.value.ahead * load.value.stride * load.dtype.itemsize}"
-        ptx = f"{{ .reg .pred p; setp.ne.u32 p, ${2 * count}, 0; @p prefetch.global.L2 [{address}]; }}"
+        address = f"${count}+{op.value.distance(load)}"
+        body = prefetches("late", [address] * 2) if i == op.args[-1] else f"@!late prefetch.global.L2 [{address}];"
+        ptx = f"{{ .reg .pred late; setp.ne.u32 late, ${2 * count}, 0; {body} }}"
         constraints = ",".join(kind for kind in ("=r", "l", "r", "f") for _ in range(count))
         # With the loaded value as an operand, the threads share out the addresses as they did for the load.
-        operands = f"[({_address(kernel, load)}).to(tl.int64), ({early}).to(tl.int32), v{i}.to(tl.float32)]"
+        operands = f"[({_address(kernel, load)}).to(tl.int64), ({late}).to(tl.int32), v{i}.to(tl.float32)]"
         yield f"tl.inline_asm_elementwise({ptx!r}, {constraints!r}, {operands}, tl.int32, False, {count})"
 
 

@@ -28,14 +28,14 @@ def reference(dtype, bits):
 
 @pytest.mark.parametrize("architecture", gpu_code.ARCHITECTURES)
 def test_adamw(architecture, monkeypatch):
-    # Ada's code is the longest, so it takes the 16-bit weights too.
-    cases = [case for case in gpu_code.CASES if case[0] == "float32" or architecture == "sm_89"]
+    # Hopper has the tightest limit, so it takes the 16-bit weights too.
+    cases = [case for case in gpu_code.CASES if case[0] == "float32" or architecture == "sm_90"]
     for (dtype, bits), figures in zip(cases, gpu_code.measure(architecture, cases), strict=True):
         assert f".target {architecture}" in figures.ptx
         assert figures.spilled_bytes == 0
         assert figures.temporary_bytes < 4096
         assert figures.large_launches == 1
-        assert figures.instructions_per_element <= gpu_code.MOST_INSTRUCTIONS
+        assert figures.instructions_per_element <= gpu_code.MOST_INSTRUCTIONS[architecture]
 
         # A kernel for whole tiles does not know how many there are, so the same PTX serves a smaller array.
         monkeypatch.setattr(pallas, "interpret", compiled.emulated(lambda _, ptx=figures.ptx: ptx))
