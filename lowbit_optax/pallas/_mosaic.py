@@ -59,10 +59,11 @@ def _body(kernel: Kernel, capability: int | None, *refs: Any) -> None:
         decorate = plgpu.inline_mgpu(arg_types=[[_ref_type(op)] * len(buffers), *types], return_type=result)
         return decorate(lambda _, *inside: function(op, *inside))([refs[i] for i in buffers], *arrays)
 
-    def prefetch(op: Op) -> None:
+    def prefetch(op: Op) -> Any:
         loads = [kernel.ops[i] for i in op.args]
         function = functools.partial(_ptx.prefetch, loads, kernel.prefetching(op.value))
-        inline(op, function, [load.value.buffers[0] for load in loads], [i for load in loads for i in load.args])
+        buffers = [load.value.buffers[0] for load in loads]
+        return inline(op, function, buffers, [i for load in loads for i in load.args])
 
     number = lax.axis_index("tile")
     spans = Spans(kernel, refs, number)
