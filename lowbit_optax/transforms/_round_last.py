@@ -25,7 +25,8 @@ def has_weights_to_round(params: Any, state: Any) -> bool:
 def update_and_round(update: Callable[[Any], tuple[Any, Any]], grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
     """The new parameters and state. `update` takes the state. Runs under `fuse`."""
     weights = _trees.by_name(params)
-    handover = Handover({path: np.shape(weight) for path, weight in weights.items()})
+    places = _places(params)
+    handover = Handover({known: np.shape(weights[path]) for known, path in places.items()})
     with handover.offered_to(state) as offered:
         graph, _, structure = fusion.trace(lambda: update(offered), differentiable=True)()
     updates, new = structure.unflatten(fusion.in_float32(graph))
@@ -38,13 +39,13 @@ def update_and_round(update: Callable[[Any], tuple[Any, Any]], grads: Any, state
     new = map_residuals(without_handover, _round_state(new, types, noise))
 
     moved, changes = _trees.by_name(optax.apply_updates(params, updates)), _trees.by_name(updates)
-    for path, rounding in _roundings(handover, weights).items():
+    for path, (rounding, known) in _roundings(handover, weights, places).items():
         weight, change = jnp.asarray(weights[path]), jnp.asarray(changes[path], np.float32)
         if rounding.residual_type:
             # `new` is this function's own tree, so its dictionaries can be written to.
             groups = [part.residuals.get(rounding.key, {}) for part in our_parts(new)]
-            group = next(group for group in reversed(groups) if path in group)
-            target, group[path] = rounding.compensate(weight, change, group[path], noise(path, weight, change))
+            group = next(group for group in reversed(groups) if known in group)
+            target, group[known] = rounding.compensate(weight, change, group[known], noise(path, weight, change))
             moved[path] = target.astype(weight.dtype)
         elif rounding.mode == "stochastic" and path not in frozen:
             moved[path] = rounded(weight.astype(np.float32) + change, noise(path, weight, change), weight.dtype)
@@ -67,6 +68,12 @@ class _Noise:
         return fresh_noise(like, source, self.step, path)
 
 
+def _places(params: Any) -> dict[str, str]:
+    """Each weight's path, by the paths that a transformation may know it by. Under lookahead it sees the fast ones."""
+    fast = _trees.by_name(params.fast) if isinstance(params, optax.LookaheadParams) else ()
+    return {path: _trees.join("fast", path) for path in fast} | {path: path for path in _trees.by_name(params)}
+
+
 def _shared_gradients(graph: fusion.Graph, grads: Any) -> dict[str, Any]:
     """The gradients that noise may depend on. One that the chain ignores need never be computed."""
     if graph.communicates:  # Replicas that average their gradients within the chain have only its results in common.
@@ -75,13 +82,15 @@ def _shared_gradients(graph: fusion.Graph, grads: Any) -> dict[str, Any]:
     return {path: gradient for path, gradient in _trees.by_name(grads).items() if id(gradient) in read}
 
 
-def _roundings(handover: Handover, weights: dict[str, Any]) -> dict[str, Rounding]:
-    """How each weight is rounded: as was asked for last, unless an earlier request keeps residuals for it."""
+def _roundings(handover: Handover, weights: dict[str, Any], places: dict[str, str]) -> dict[str, tuple[Rounding, str]]:
+    """How each weight is rounded, and the path of its residual. The last request holds, but residuals come first."""
     halves = [path for path, weight in weights.items() if is_half(weight)]
-    chosen = dict.fromkeys(halves, Rounding("stochastic"))
+    chosen = {path: (Rounding("stochastic"), path) for path in halves}
     for rounding, paths in sorted(handover.requests, key=lambda request: bool(request[0].residual_type)):
-        if rounding.is_asked_for:  # Inside a wrapper that renames the weights, a path may stand for any of them.
-            chosen |= dict.fromkeys(paths if weights.keys() >= set(paths) else halves, rounding)
+        if rounding.residual_type:
+            chosen |= {places[path]: (rounding, path) for path in paths}
+        elif rounding.is_asked_for:  # Inside a wrapper that renames the weights, a path may stand for any of them.
+            chosen |= {path: (rounding, path) for path in (paths if weights.keys() >= set(paths) else halves)}
     return chosen
 
 

@@ -230,6 +230,14 @@ def test_step_rounds_as_asked_through_a_wrapper(wrap):
     np.testing.assert_allclose(travel(wrap(lowbit.adam(RATE, weight_rounding="kahan"))), 1, atol=0.1)
 
 
+def test_step_carries_the_residuals_of_lookaheads_fast_weights():
+    tx, plain = (
+        CHANGING["lookahead"](lowbit.adam(RATE, weight_rounding="kahan")),
+        CHANGING["lookahead"](optax.adam(RATE)),
+    )
+    assert_travels_as_in_float32(tx, plain, lookahead=True)
+
+
 def test_step_carries_the_residual_of_the_scaled_update():
     tx = optax.chain(lowbit.adam(RATE, weight_rounding="kahan"), optax.scale(0.6), lowbit.round_weights())
     np.testing.assert_allclose(travel(tx), 0.6, atol=0.1)
