@@ -14,6 +14,8 @@ _HIGH_HALF = -(2**16)
 def compute(builder: Builder, op: Op, args: list[Value], in_bytes: bool) -> Value:
     """A block program's elementwise operation. `in_bytes` says that a thread's bytes come four to a register."""
     x = args[0]
+    if op.name == "select_n" and x.constant is not None:
+        return builder.lift(args[1 + x.constant], kind=max(arg.op.kind for arg in args))
     if op.name == "bitcast" and x.op.name == "bitcast" and x.args[0].op.dtype == op.dtype:
         return x.args[0]
     if op.name == "min" and op.dtype == np.float32 and x.op.name == "max":
@@ -28,6 +30,8 @@ def compute(builder: Builder, op: Op, args: list[Value], in_bytes: bool) -> Valu
         return builder.emit("nearest", x.args, op.dtype, x.op.kind)
     if op.name == "mul" and op.dtype == np.uint32 and args[1].constant is not None and _is_position(x):
         return _multiplied(x, args[1].constant)
+    if in_bytes and op.name == "add" and op.dtype == np.int32 and args[1].constant is not None and (byte := _byte(x)):
+        return builder.emit("byte_plus", [byte], op.dtype, byte.op.kind, args[1].constant)
     if in_bytes and op.kind == Kind.ELEMENT and (byte := _on_bytes(op, args)):
         return byte.astype(op.dtype)
     return builder.compute(op, args)
