@@ -173,20 +173,14 @@ def assert_travels_as_in_float32(tx, plain, step=lowbit.step, mode="stochastic",
 @pytest.mark.grid
 @BOTH_BACK_ENDS
 @pytest.mark.parametrize("name", CHANGING)
-def test_step_rounds_after_the_whole_chain(name, implementation):
-    tx = CHANGING[name](lowbit.adamw(RATE, implementation=implementation))
-    assert_travels_as_in_float32(tx, CHANGING[name](optax.adamw(RATE)), lookahead=name == "lookahead")
-
-
-@pytest.mark.grid
-@BOTH_BACK_ENDS
-@pytest.mark.parametrize("name", CHANGING)
-@pytest.mark.parametrize("mode", MODES)
-def test_round_weights_is_right_whatever_precedes_it(name, mode, implementation):
-    tx = optax.chain(CHANGING[name](lowbit.adamw(RATE, implementation=implementation)), lowbit.round_weights(mode))
-    assert_travels_as_in_float32(
-        tx, CHANGING[name](optax.adamw(RATE)), update_and_apply, mode, lookahead=name == "lookahead"
-    )
+@pytest.mark.parametrize("last", ["step", *MODES])
+def test_step_and_round_weights_are_right_whatever_precedes_them(name, last, implementation):
+    tx, plain = CHANGING[name](lowbit.adamw(RATE, implementation=implementation)), CHANGING[name](optax.adamw(RATE))
+    if last == "step":
+        assert_travels_as_in_float32(tx, plain, lookahead=name == "lookahead")
+    else:
+        tx = optax.chain(tx, lowbit.round_weights(last))
+        assert_travels_as_in_float32(tx, plain, update_and_apply, last, lookahead=name == "lookahead")
 
 
 @pytest.mark.parametrize("name", CHANGING)
@@ -215,18 +209,20 @@ def test_step_rounds_schedule_frees_copy_of_the_weights(wrap):
         travel(optax.chain(tx, lowbit.round_weights()), update_and_apply)
 
 
+@pytest.mark.grid
 @BOTH_BACK_ENDS
-def test_step_rounds_for_quantize_and_the_building_blocks(implementation):
+@pytest.mark.parametrize("is_block", [True, False])
+def test_step_rounds_for_quantize_and_the_building_blocks(is_block, implementation):
     block = optax.chain(lowbit.scale_by_adam(implementation=implementation), optax.scale(-RATE))
-    for tx in (block, lowbit.quantize(optax.adam(RATE), implementation=implementation)):
-        assert_travels_as_in_float32(tx, optax.adam(RATE))
+    whole = lowbit.quantize(optax.adam(RATE), implementation=implementation)
+    assert_travels_as_in_float32(block if is_block else whole, optax.adam(RATE))
 
 
 @pytest.mark.parametrize("wrap", [jitted, optax.flatten, lambda tx: optax.apply_if_finite(tx, 1)], ids=range(3))
 def test_step_rounds_as_asked_through_a_wrapper(wrap):
     nearest = wrap(lowbit.adam(RATE, weight_rounding="nearest"))
-    for _ in range(2):  # The second would find the first one's trace in the jit's cache.
-        assert travel(nearest).mean() == pytest.approx(travel(optax.adam(RATE)).mean(), rel=0.1)
+    jax.eval_shape(lambda: lowbit.step(nearest, {"w": START}, nearest.init({"w": START}), {"w": START}, value=1.0))
+    assert np.mean(travel(nearest) == 0) > 0.5  # even if a jit has seen these arguments before
     np.testing.assert_allclose(travel(wrap(lowbit.adam(RATE, weight_rounding="kahan"))), 1, atol=0.1)
 
 
