@@ -112,6 +112,7 @@ def fusion(name, tx, params, state):
 
 def main():
     warnings.simplefilter("ignore", DeprecationWarning)
+    warnings.filterwarnings("ignore", "quantize stores none")  # The table says so.
     print("| Optimizer | Bytes per weight | Kept exact | Fused | Last loss over first |")
     print("|---|---|---|---|---|")
     for name in optimizers():

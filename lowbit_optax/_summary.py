@@ -9,7 +9,7 @@ import jax
 
 from . import _trees
 from .formats import EXACT
-from .transforms import QuantizedState, RoundWeightsState, read_moments
+from .transforms import QuantizedState, RoundWeightsState, batch_shape, read_moments
 
 REASONS = {
     "full_precision": "full_precision",
@@ -19,6 +19,9 @@ REASONS = {
     "difference": "part of a difference under a root: exact",
     "unclear": "role unclear: exact",
     "untraced": "role unclear, since the update cannot be traced without real arguments: exact",
+    "shared": "it spans parameters whose options differ: exact",
+    "maximum": "a running maximum never forgets an error, and needs 16 bits",
+    "feeds_maximum": "it feeds a running maximum, and needs 16 bits",
     "signed": "a signed average needs 4 bits",
     "slow": "a slow average needs 8 bits",
     "unknown_decay": "its decay is not a plain number, and a slow average needs 8 bits",
@@ -108,29 +111,30 @@ def summary(state: Any) -> Summary:
     rows: list[Row] = []
     weights: dict[str, int] = {}
     ours = (QuantizedState, RoundWeightsState)
-    for keys, node in jax.tree.leaves_with_path(_trees.unbox(state), is_leaf=lambda node: isinstance(node, ours)):
+    nodes = jax.tree.leaves_with_path(_trees.unbox(state), is_leaf=lambda node: isinstance(node, ours))
+    batch = next((batch_shape(node) for _, node in nodes if isinstance(node, ours)), ())
+    for keys, node in nodes:
         if not isinstance(node, ours):
-            rows += _others({_trees.name(keys): node}, "not under quantize")
+            rows += _others({_trees.name(keys): node}, "not under quantize", batch)
             continue
         if isinstance(node, QuantizedState):
-            others = _trees.by_name(node.inner)
+            others, copies = _trees.by_name(node.inner), math.prod(batch_shape(node))
             for path, moments in read_moments(node).items():
-                weights[path] = math.prod(moments[0].storage.shape)
+                weights[path] = copies * moments[0].storage.weights
                 for moment in moments:
                     format, why = moment.storage.format, moment.storage.why
                     reason = REASONS.get(why, why) or ("bits=32" if format == EXACT.name else "")
-                    rows.append(
-                        Row(path, moment.field, format, sum(map(_bytes, moment.arrays)), 4 * weights[path], reason)
-                    )
+                    plain = 4 * copies * math.prod(moment.storage.shape)
+                    rows.append(Row(path, moment.field, format, sum(map(_bytes, moment.arrays)), plain, reason))
                     del others[moment.place]
-            rows += _others(others, "not a float32 array of a parameter's shape")
+            rows += _others(others, "not a float32 moment", batch_shape(node))
         for group in node.residuals.values():
             rows += [Row(path, "residual", x.dtype.name, _bytes(x), 0, "") for path, x in group.items()]
     return Summary(tuple(rows), sum(weights.values()))
 
 
-def _others(arrays: dict[str, Any], reason: str) -> list[Row]:
-    shaped = {path: x for path, x in arrays.items() if getattr(x, "shape", ())}
+def _others(arrays: dict[str, Any], reason: str, batch: tuple[int, ...]) -> list[Row]:
+    shaped = {path: x for path, x in arrays.items() if getattr(x, "shape", batch) not in (batch, ())}
     return [Row(path, "", x.dtype.name, _bytes(x), _bytes(x), reason) for path, x in shaped.items()]
 
 

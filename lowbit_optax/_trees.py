@@ -50,11 +50,11 @@ def rebox(like: Any, array: Any) -> Any:
 
 
 def name(keys: tuple[Any, ...]) -> str:
-    return jax.tree_util.keystr(keys, simple=True, separator="/") or ROOT
+    return jax.tree_util.keystr(keys, simple=True, separator="/") if keys else ROOT
 
 
 def join(prefix: str, path: str) -> str:
-    return "/".join(part for part in (prefix, path) if part != ROOT) or ROOT
+    return path if prefix == ROOT else prefix if path == ROOT else f"{prefix}/{path}"
 
 
 def entries(tree: Any) -> list[tuple[tuple[Any, ...], Any]]:

@@ -26,6 +26,7 @@ FORMATS: dict[str, Format] = {
 
 # An average keeps each step's rounding error for 1 / (1 - decay) steps. Above this decay, 4 bits lose it.
 _SLOW = 0.96
+_WIDTHS = (2, 4, 8, 16, 32, "fp8", "bfloat16")
 
 
 def choose(width: int | str, *, signed: bool, decay: float | None, paired: bool) -> Format:
@@ -37,7 +38,7 @@ def choose(width: int | str, *, signed: bool, decay: float | None, paired: bool)
       decay: The share of the moment that is left after a step without gradient, or None if it is not known.
       paired: Whether the parameter has a non-negative moment that grows as the square of this one.
     """
-    if width not in (2, 4, 8, 16, 32, "fp8", "bfloat16"):
+    if width not in _WIDTHS:
         raise ValueError(f"Unknown format {width!r}: use 2, 4, 8, 16, 32, 'fp8' or 'bfloat16'.")
     if width in (32, "bfloat16"):
         name = "float32" if width == 32 else "bfloat16"
@@ -52,3 +53,8 @@ def choose(width: int | str, *, signed: bool, decay: float | None, paired: bool)
     else:
         name = ("ratio" if paired else "signed") + ("8" if width == 8 else "4")
     return FORMATS[name]
+
+
+def signed_formats(decay: float = 0.0) -> set[str]:
+    """The names of the formats that can hold a signed average with this decay."""
+    return {choose(width, signed=True, decay=decay, paired=pair).name for width in _WIDTHS for pair in (False, True)}

@@ -26,7 +26,7 @@ from ._options import STABLE_EMBEDDING, WIDTHS, Options, by_path
 from ._quantize import quantize
 from ._rounding import RoundWeightsState, residual_unit, round_weights
 from ._shardings import state_shardings
-from ._state import Moment, QuantizedState, Storage, holds_quantized, read_moments
+from ._state import Moment, QuantizedState, Storage, batch_shape, holds_quantized, read_moments
 from ._step import step
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "ademamix",
     "amsgrad",
     "anyprecision_adamw",
+    "batch_shape",
     "by_path",
     "decode",
     "dequantize",

@@ -6,18 +6,22 @@ from typing import Any
 import numpy as np
 
 from .. import _trees
+from ..formats import EXACT
+from ..formats.catalog import signed_formats
+from ..roles import Role
 from ._options import Request
-from ._plan import like_gradients
-from ._state import Moment
+from ._state import SHARED, Moment, Storage
+from ._survey import like_gradients
 
 
 def check_gradients(moments: Mapping[str, list[Moment]], grads: Any, params: Any, in_shard_map: bool) -> None:
     gradients = _trees.by_name(grads)
     weights = {} if params is None else _trees.by_name(like_gradients(params))
     for path, group in moments.items():
-        if path not in gradients:
+        if path not in gradients and path != SHARED:
             raise ValueError(f"There is no gradient for {path!r}. The gradients must be a tree like the parameters.")
-        shape = group[0].storage.shape
+        if not (shape := next((moment.storage.shape for moment in group if not moment.storage.at), None)):
+            continue
         # Differentially private optimizers take one gradient per example, along a leading axis.
         found = {
             "gradient": np.shape(gradients[path])[-len(shape) :],
@@ -46,3 +50,32 @@ def check_storage(moments: Mapping[str, list[Moment]], requests: Mapping[str, Re
                 f"The state's {moment.field} of {path!r} was made with {difference}{f' ({reason})' if reason else ''}. "
                 "To convert it, use lowbit.import_state(tx, state, params)."
             )
+
+
+def check_roles(group: list[Moment], roles: Mapping[str, Role]) -> None:
+    """The formats were chosen from a stand-in for the update. A real one may take other arguments, and other paths."""
+    places = {moment.name: moment.place for moment in group}
+    for moment in sorted(group, key=lambda moment: moment.storage.over):  # A partner's fault is the first cause.
+        storage = moment.storage
+        if storage.format != EXACT.name and (fault := _contradiction(storage, roles[moment.place], places)):
+            raise ValueError(
+                f"{moment.field} of {moment.path!r} is stored as {storage.format}, but in this update {fault}. "
+                "If the state was made by another optimizer or an earlier version, convert it with "
+                f"lowbit.import_state(tx, state, params). Otherwise keep it exact with bits={{{moment.field!r}: 32}}."
+            )
+
+
+def _contradiction(storage: Storage, role: Role, places: Mapping[str, str]) -> str:
+    if role.signed and storage.format not in signed_formats():
+        return "it may become negative"
+    if role.exact == "weights":
+        return "it holds the weights"
+    if role.exact == "difference":
+        return "it is part of a difference under a root"
+    if role.signed and not role.forgets:
+        return "it is no average, so its rounding errors would pile up"
+    if storage.over and places[storage.over] not in role.bounds:
+        return f"it can outgrow the root of {storage.over!r}, by which it is divided"
+    if role.signed and storage.format not in signed_formats(role.decay or 0):
+        return f"its decay is {role.decay:.4g}, which is too slow for that format"
+    return ""

@@ -1,5 +1,6 @@
 """Between our states and plain Optax's."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,8 +11,8 @@ import optax
 from .. import _trees
 from ..formats import EXACT
 from ._moments import decode, encode
-from ._rounding import RoundWeightsState
-from ._state import Moment, QuantizedState, is_quantized, read_moments, write_moments
+from ._revive import is_ours, revive
+from ._state import Moment, QuantizedState, batch_shape, is_quantized, read_groups, write_moments
 
 
 def dequantize(state: Any) -> Any:
@@ -27,8 +28,10 @@ def dequantize(state: Any) -> Any:
 
 
 def _dequantize(state: QuantizedState) -> Any:
+    if batch_shape(state):
+        return jax.vmap(_dequantize)(state)
     values = _trees.by_name(state.inner)
-    for moments in read_moments(state).values():
+    for moments in read_groups(state):
         values |= decode(moments)
     return _trees.with_leaves(state.inner, values.values())
 
@@ -39,7 +42,8 @@ def import_state(tx: optax.GradientTransformation, optax_state: Any, params: Any
     Args:
         tx: The optimizer to go on with.
         optax_state: The state of the same optimizer in plain Optax, or in any of our formats. One of ours is converted
-            a parameter at a time, and keeps its rounding residuals if `tx` rounds in the same way.
+            a parameter at a time, and keeps its rounding residuals if `tx` rounds in the same way. It may
+            also be the nested dicts that a checkpoint library restores when it is given no target.
         params: The parameters.
 
     Returns:
@@ -52,22 +56,18 @@ def import_state(tx: optax.GradientTransformation, optax_state: Any, params: Any
     """
     template = tx.init(params)
     structure: Any
-    nodes, structure = jax.tree.flatten_with_path(template, is_leaf=_is_ours)
+    nodes, structure = jax.tree.flatten_with_path(template, is_leaf=is_ours)
     try:
-        sources = structure.flatten_up_to(optax_state)
+        sources = structure.flatten_up_to(revive(optax_state, template))
     except ValueError as error:
         raise ValueError(f"The state to import is not from the optimizer that tx wraps: {error}") from None
     return structure.unflatten(_import(_trees.name(keys), node, source) for (keys, node), source in zip(nodes, sources))
 
 
-def _is_ours(node: Any) -> bool:
-    return isinstance(node, QuantizedState | RoundWeightsState)
-
-
 def _import(path: str, template: Any, source: Any) -> Any:
-    if not _is_ours(template):
+    if not is_ours(template):
         return _like(path, template, dequantize(source))
-    if _is_ours(source):
+    if is_ours(source):
         template = template._replace(dither_step=jnp.array(source.dither_step))
         if _trees.by_name(source.residuals).keys() == _trees.by_name(template.residuals).keys():
             residuals = map(_placed, jax.tree.leaves(template.residuals), jax.tree.leaves(source.residuals))
@@ -76,17 +76,24 @@ def _import(path: str, template: Any, source: Any) -> Any:
 
 
 def _import_moments(template: QuantizedState, source: Any) -> QuantizedState:
-    stored = read_moments(source) if is_quantized(source) else {}
+    stored = {m.place: group for group in read_groups(source) for m in group} if is_quantized(source) else {}
     given, blank = _trees.by_name(source.inner if is_quantized(source) else source), _trees.by_name(template.inner)
     for place in sorted(given.keys() ^ blank.keys()):
         fault = "has no" if place in blank else "has no use in tx for its"
         raise ValueError(f"The state to import {fault} {place!r}. It must come from the optimizer that tx wraps.")
     moments: list[Moment] = []
-    for path, group in read_moments(template).items():
-        if [m.storage for m in group] == [m.storage for m in stored.get(path, [])]:
-            new = stored[path]  # Encoding it again would only add error.
-        else:
-            values = decode(stored[path]) if path in stored else {moment.place: given[moment.place] for moment in group}
+
+    def in_float32(places: Iterable[str]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for place in places:
+            if place not in values:
+                values |= decode(stored[place]) if place in stored else {place: given[place]}
+        return values
+
+    for group in read_groups(template):
+        new = stored.get(group[0].place, [])
+        if [m.storage for m in group] != [m.storage for m in new]:  # Otherwise encoding would only add error.
+            values = in_float32(moment.place for moment in group)
             for moment in group:
                 _check_shape(moment.place, moment.storage.shape, values[moment.place])
             is_exact = all(moment.storage.format == EXACT.name for moment in group)
@@ -97,7 +104,8 @@ def _import_moments(template: QuantizedState, source: Any) -> QuantizedState:
             )
         moments += [old.holding(map(_placed, old.arrays, moment.arrays)) for old, moment in zip(group, new)]
     done = {moment.place for moment in moments}
-    rest = [array if place in done else _like(place, array, given[place]) for place, array in blank.items()]
+    values = in_float32(blank.keys() - done)
+    rest = [array if place in done else _like(place, array, values[place]) for place, array in blank.items()]
     return write_moments(template, _trees.with_leaves(template.inner, rest), moments)
 
 

@@ -13,14 +13,15 @@ from ..formats import EXACT
 from ._moments import encode, layout_of
 from ._options import Options
 from ._placement import full
-from ._plan import Plan, like_gradients, widen
-from ._state import Moment, QuantizedState
+from ._plan import Plan
+from ._state import Moment, QuantizedState, grouped
+from ._survey import like_gradients, widen
 
 
 def initial_state(inner: optax.GradientTransformation, plan: Plan, options: Options, params: Any) -> QuantizedState:
     weights = _trees.by_name(like_gradients(params))
     types = _trees.by_name(plan.inner)
-    filled = {m.place for group in plan.moments.values() for m in group if plan.fills[m.place] is not None}
+    filled = {m.place for m in plan.moments if plan.fills[m.place] is not None}
 
     @jax.jit  # Compiling drops the arrays that are not asked for.
     def others(arrays: dict[str, Any]) -> dict[str, Any]:
@@ -31,8 +32,10 @@ def initial_state(inner: optax.GradientTransformation, plan: Plan, options: Opti
     values = others({path: x for path, x in _trees.by_name(params).items() if isinstance(x, jax.Array | np.ndarray)})
     boxes = dict(zip(types, (box for _, box in _trees.entries(plan.inner))))
     scales: dict[str, Any] = collections.defaultdict(lambda: collections.defaultdict(dict))
-    for path, group in plan.moments.items():
-        for moment in _initial_moments(group, weights[path], plan.fills, values):
+    for group in grouped(plan.moments):
+        path, type = group[0].path, types[group[0].place]
+        like = weights[path] if getattr(weights.get(path), "shape", None) == type.shape else type
+        for moment in _initial_moments(group, like, plan.fills, values):
             arrays = jax.device_put(moment.arrays, jax.memory.Space.Host) if options.offload else moment.arrays
             values[moment.place], *rest = arrays
             rest = [_trees.rebox(boxes[moment.place], array) for array in rest]
@@ -49,6 +52,7 @@ def initial_state(inner: optax.GradientTransformation, plan: Plan, options: Opti
 
 
 def _initial_moments(group: list[Moment], param: Any, fills: dict[str, Any], values: dict[str, Any]) -> list[Moment]:
+    """`param` is what they are shaped and placed like."""
     layout = layout_of(group)._replace(shape=param.shape)
     as_float = jax.ShapeDtypeStruct(param.shape, np.float32)
 

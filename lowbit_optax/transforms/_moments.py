@@ -91,7 +91,7 @@ class Parameter:
         return values
 
     def store(self, values: dict[str, Any], step: jax.Array) -> list[Moment]:
-        """The moments that hold `values` from now on."""
+        """The moments that hold `values` from now on, still on the device."""
         arrays: dict[str, list[jax.Array]] = {}
         to_encode = []
         for moment in self.moments:
@@ -108,7 +108,7 @@ class Parameter:
             stored = fusion.encode(self.codec, self.layout, to_encode, self.stored, step, salt(path), implementation)
             for moment, codes, scales in zip(self.coded, *stored):
                 arrays[moment.name][:0] = [codes] if scales is None else [codes, scales]
-        return [m.holding([at_rest(x, self.options.offload) for x in arrays[m.name]]) for m in self.moments]
+        return [moment.holding(arrays[moment.name]) for moment in self.moments]
 
     def _check(self, moment: Moment, is_shard: bool) -> None:
         storage, layout = moment.storage, self.layout

@@ -13,6 +13,7 @@ import optax
 
 from .. import _trees
 from .._backends import IMPLEMENTATIONS
+from ._state import SHARED
 
 Width = int | str
 Label = Width | Mapping[str, Width]
@@ -65,8 +66,8 @@ class Options:
         tree = jax.tree.map(_shape_of, _trees.unbox(params))
         labels = _spread(self.bits(tree), tree, "bits") if callable(self.bits) else {}
         exact = self._full_precision(tree)
-        requests = {}
-        for path, size in sizes.items():
+
+        def request(path: str, size: int) -> Request:
             label = labels.get(path, self.bits)
             _check_label(label, f"bits for {path!r}")
             reasons = {
@@ -74,8 +75,13 @@ class Options:
                 STABLE_EMBEDDING: path.rpartition("/")[2] == STABLE_EMBEDDING,
                 "min_size": size < self.min_size,
             }
-            requests[path] = Request(label, next((reason for reason in reasons if reasons[reason]), ""))
-        return requests
+            return Request(label, next((reason for reason in reasons if reasons[reason]), ""))
+
+        def shared(size: int) -> Request:
+            first, *others = (request(path, size) for path in _trees.by_name(tree))
+            return first if all(other == first for other in others) else Request(first.label, "shared")
+
+        return {path: shared(size) if path == SHARED else request(path, size) for path, size in sizes.items()}
 
     def _full_precision(self, tree: Any) -> dict[str, Any]:
         mask: Any = [self.full_precision] if isinstance(self.full_precision, str) else self.full_precision

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 
 from .. import _trees
 from ._placement import fit
-from ._state import is_quantized, read_moments
+from ._state import is_quantized, read_groups
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: Any = None) -> Any:
@@ -29,7 +29,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
     if shardings is None:
         shardings = jax.tree.map(lambda x: getattr(x, "sharding", None), bare)
     spread = jax.tree.broadcast(_trees.unbox(shardings), bare, is_leaf=lambda node: node is None)
-    by_path = {path: s for path, s in _trees.by_name(spread).items() if isinstance(s, NamedSharding)}
+    by_path: dict[Any, Any] = {path: s for path, s in _trees.by_name(spread).items() if isinstance(s, NamedSharding)}
     if not by_path:
         raise ValueError("No parameter has a NamedSharding. Pass shardings, or place the parameters on a mesh first.")
     replicated = NamedSharding(next(iter(by_path.values())).mesh, jax.P())
@@ -37,19 +37,19 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
     graph = jax.make_jaxpr(tx.init, return_shape=True)
     jaxpr, state = graph(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params))
 
-    owners = _owners(state)
+    owners = _owners(state, shapes)
     result = []
     for (keys, _), array, aval in zip(_trees.entries(state), jax.tree.leaves(state), jaxpr.out_avals):
         tails = (_trees.name(keys[cut:]) for cut in range(len(keys) + 1))
-        path = owners.get(id(array)) or next((tail for tail in tails if shapes.get(tail) == array.shape), "")
+        path = owners.get(id(array), next((tail for tail in tails if shapes.get(tail) == array.shape), None))
         sharding = fit(by_path.get(path, replicated), array.shape)
         is_offloaded = aval.memory_space == jax.memory.Space.Host
         result.append(sharding.with_memory_kind("pinned_host") if is_offloaded else sharding)
     return _trees.with_leaves(state, result)
 
 
-def _owners(state: Any) -> dict[int, str]:
-    """For codes and scales, which do not have their parameter's shape: its path, by the array's identity."""
+def _owners(state: Any, shapes: dict[str, Any]) -> dict[int, str | None]:
+    """For codes and scales, by identity: the path of the parameter whose shape their moment has, if it has one's."""
     nodes = jax.tree.leaves(state, is_leaf=is_quantized)
-    groups = [item for node in filter(is_quantized, nodes) for item in read_moments(node).items()]
-    return {id(array): path for path, moments in groups for moment in moments for array in moment.arrays}
+    moments = [moment for node in filter(is_quantized, nodes) for group in read_groups(node) for moment in group]
+    return {id(x): m.path if shapes.get(m.path) == m.storage.shape else None for m in moments for x in m.arrays}

@@ -7,11 +7,13 @@ compares them on restoring, so a state can be read with no optimizer at hand and
 import collections
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from .. import _trees
 from ..blocks import Layout
@@ -19,8 +21,11 @@ from ..formats import FORMATS, Format
 from ..formats.whole import WHOLE
 
 VERSION = 1
+SHARED = "(all)"  # In place of a parameter's path, for a moment that spans several, as under `optax.flatten`.
 _KEY = re.compile(
-    rf"v{VERSION} format=(\w+) bits=(\w+) shape=([\dx]+)(?: block=(\d+))?(?: why=(\w+))?(?: over=(.+))?", re.DOTALL
+    rf"v{VERSION} format=(\w+) bits=(\w+) shape=([\dx]+)(?: block=(\d+))?(?: why=(\w+))?(?: over=(.+?))?"
+    r"(?: of=(\d+) at=(.+))?",
+    re.DOTALL,
 )
 
 
@@ -49,10 +54,12 @@ class Storage(NamedTuple):
     Attributes:
         format: The format's name.
         bits: What the options asked for.
-        shape: The parameter's whole shape.
+        shape: The moment's whole shape.
         block: Elements in a block, or 0 if the format has no blocks.
         why: Why the format is not the one that `bits=` gave for the parameter, or "".
         over: The moment whose root this one is divided by, or "".
+        of: With `at`, the number of elements in the parameter.
+        at: Its path in the wrapped optimizer's state, unless it has the parameter's shape and ends in its path.
     """
 
     format: str
@@ -61,6 +68,8 @@ class Storage(NamedTuple):
     block: int = 0
     why: str = ""
     over: str = ""
+    of: int = 0
+    at: str = ""
 
     @property
     def key(self) -> str:
@@ -74,8 +83,13 @@ class Storage(NamedTuple):
             raise ValueError(
                 f"The state of {path!r} is stored as {key!r}, which this version of lowbit_optax cannot read."
             )
-        format, bits, shape, block, why, over = match.groups("")
-        return cls(format, bits, tuple(map(int, shape.split("x"))), int(block or 0), why, over)
+        format, bits, shape, block, why, over, of, at = match.groups("")
+        return cls(format, bits, tuple(map(int, shape.split("x"))), int(block or 0), why, over, int(of or 0), at)
+
+    @property
+    def weights(self) -> int:
+        """The number of elements in the parameter."""
+        return self.of or math.prod(self.shape)
 
     @property
     def codes(self) -> Format | None:
@@ -114,7 +128,7 @@ class Moment:
     @property
     def place(self) -> str:
         """Its path in the wrapped optimizer's state."""
-        return _trees.join(self.name, self.path)
+        return self.storage.at or _trees.join(self.name, self.path)
 
 
 def is_quantized(node: Any) -> bool:
@@ -132,12 +146,28 @@ def read_moments(state: QuantizedState) -> dict[str, list[Moment]]:
     for name, groups in sorted(state.scales.items()):
         for key, group in groups.items():
             for path, scales in group.items():
-                if (place := _trees.join(name, path)) not in inner:
-                    raise ValueError(f"The state is damaged: it describes {place!r} but has no such array.")
-                moments[path].append(
-                    Moment(name, path, Storage.parse(key, path), [inner[place], *jax.tree.leaves(scales)])
-                )
+                moment = Moment(name, path, Storage.parse(key, path), [])
+                if moment.place not in inner:
+                    raise ValueError(f"The state is damaged: it describes {moment.place!r} but has no such array.")
+                moments[path].append(moment.holding([inner[moment.place], *jax.tree.leaves(scales)]))
     return dict(sorted(moments.items()))
+
+
+def grouped(moments: Iterable[Moment]) -> list[list[Moment]]:
+    """The moments that are decoded and encoded together: those of one parameter that have one shape."""
+    groups = collections.defaultdict(list)
+    for moment in moments:
+        groups[moment.path, moment.storage.shape].append(moment)
+    return list(groups.values())
+
+
+def read_groups(state: QuantizedState) -> list[list[Moment]]:
+    return grouped(moment for moments in read_moments(state).values() for moment in moments)
+
+
+def batch_shape(state: Any) -> tuple[int, ...]:
+    """The leading axes that `vmap` has given every array of one of our states."""
+    return np.shape(jax.tree.leaves(state.dither_step)[0])
 
 
 def write_moments(state: QuantizedState, inner: Any, moments: Iterable[Moment]) -> QuantizedState:

@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import optax
 
 from .. import _trees
-from ._checks import check_gradients, check_storage
-from ._moments import Parameter
+from ..formats import EXACT
+from ..roles import Role, find_roles
+from ._checks import check_gradients, check_roles, check_storage
+from ._idle import store_changes
+from ._moments import Parameter, at_rest
 from ._options import Options
-from ._plan import widen
-from ._state import QuantizedState, read_moments, write_moments
+from ._state import Moment, QuantizedState, read_groups, read_moments, write_moments
+from ._survey import may_be_moment, read_update, widen
 
 
 def update_moments(
@@ -28,22 +31,43 @@ def update_moments(
     moments, gradients = read_moments(state), _trees.by_name(grads)
     in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
     check_gradients(moments, grads, params, in_shard_map)
-    sizes = {path: math.prod(group[0].storage.shape) for path, group in moments.items()}
+    sizes = {path: group[0].storage.weights for path, group in moments.items()}
     check_storage(moments, options.requests(grads, sizes), options.block_size)
 
-    parameters = [
-        Parameter(group, options, gradients[path].shape if in_shard_map else None)
-        for path, group in moments.items()
-        if use_kernels
-    ]
+    groups = read_groups(state) if use_kernels else []
+    parameters = [Parameter(group, options, _shard(group, gradients) if in_shard_map else None) for group in groups]
     old = _trees.by_name(state.inner)
     for parameter in parameters:
         old |= parameter.load()
-    updates, new = inner.update(widen(grads), _trees.with_leaves(state.inner, old.values()), widen(params), **extra)
+    (updates, new), roles = _run(inner, groups, grads, _trees.with_leaves(state.inner, old.values()), params, extra)
     new = _trees.with_leaves(new, map(_keep_type, old.values(), jax.tree.leaves(new)))
     values = _trees.by_name(new)
-    stored = [moment for parameter in parameters for moment in parameter.store(values, state.dither_step)]
+    stored = []
+    for parameter in parameters:
+        group = store_changes(parameter, old, values, roles, state.dither_step)
+        check_roles(group, roles)
+        stored += [moment.holding(at_rest(array, options.offload) for array in moment.arrays) for moment in group]
     return updates, write_moments(state, new, stored)
+
+
+def _run(
+    inner: optax.GradientTransformation, groups: list[list[Moment]], grads: Any, state: Any, params: Any, extra: Any
+) -> tuple[Any, dict[str, Role]]:
+    """The updates, the new float32 state, and its roles in this very update if any of it is quantized."""
+    moments = [moment for group in groups for moment in group]
+    if all(moment.storage.format == EXACT.name for moment in moments):
+        return inner.update(widen(grads), state, widen(params), **extra), {}
+    update = read_update(inner, grads, state, params, extra)
+    starts: dict[str, float | None] = {place: 0.0 for place, x in _trees.by_name(state).items() if may_be_moment(x)}
+    starts |= {moment.place: None if moment.storage.why == "weights" else 0.0 for moment in moments}
+    return update.run(), find_roles(update, starts)
+
+
+def _shard(group: list[Moment], gradients: dict[str, Any]) -> tuple[int, ...] | None:
+    """Inside shard_map, the shape of the part at hand. Moments of another shape than their parameter are not split."""
+    storage, shape = group[0].storage, getattr(gradients.get(group[0].path), "shape", ())
+    has_its_shape = len(shape) == len(storage.shape) and storage.weights == math.prod(storage.shape)
+    return shape if has_its_shape or not storage.at else None
 
 
 def _keep_type(old: Any, new: Any) -> Any:

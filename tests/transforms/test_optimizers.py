@@ -57,7 +57,11 @@ def test_follows_optax(rule, offload, scheduled, backend):
     tx = getattr(lowbit, name)(rate(scheduled), **ARGUMENTS[name], bits=bits, offload=offload, implementation=backend)
     actual, state = oracle.train(tx, params, 8)
     assert oracle.error(actual, reference(name, scheduled), params) < (LION_ERRORS if name == "lion" else ERRORS)[bits]
-    assert all(width in (bits, max(bits, 8)) for width in oracle.bits_of(state, "matrix").values())
+    widths = oracle.bits_of(state, "matrix")
+    if name == "amsgrad":
+        assert widths == {"mu": bits, "nu": max(bits, 16), "nu_max": max(bits, 16)}
+    else:
+        assert all(width in (bits, max(bits, 8)) for width in widths.values())
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(params))
 
 

@@ -1,0 +1,45 @@
+"""Reads the nested dicts that a checkpoint library gives when it has no target to restore into."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from .. import _trees
+from ._rounding import RoundWeightsState
+from ._state import QuantizedState
+
+_KINDS = {frozenset(kind._fields): kind for kind in (QuantizedState, RoundWeightsState)}
+
+
+def is_ours(node: Any) -> bool:
+    return isinstance(node, QuantizedState | RoundWeightsState)
+
+
+def revive(saved: Any, template: Any) -> Any:
+    """`saved` with our states in place of their dicts, and as far as it fits, in the structure of `template`."""
+    if not isinstance(saved, Mapping | list) or any(map(is_ours, jax.tree.leaves(saved, is_leaf=is_ours))):
+        return saved
+    if any(_trees.is_box(node) for _, node in _trees.entries(template)):
+        saved = jax.tree.map(lambda node: node["value"] if _was_box(node) else node, saved, is_leaf=_was_box)
+    # Whole paths are compared first, since they stay the same when keys are joined at slashes and split again.
+    if (arrays := _trees.by_name(saved)).keys() == (blank := _trees.by_name(template)).keys():
+        return _trees.with_leaves(template, map(arrays.get, blank))
+    saved = jax.tree.map(lambda x: kind(**x) if (kind := _kind(x)) else x, saved, is_leaf=lambda x: bool(_kind(x)))
+    parts, wanted = _parts(saved), _parts(template)
+    if parts.keys() != wanted.keys():
+        return saved
+    return jax.tree.unflatten(jax.tree.structure(template, is_leaf=is_ours), map(parts.get, wanted))
+
+
+def _kind(node: Any) -> Any:
+    return _KINDS.get(frozenset(node)) if isinstance(node, Mapping) else None
+
+
+def _was_box(node: Any) -> bool:
+    return isinstance(node, Mapping) and node.keys() == {"value"} and hasattr(node["value"], "shape")
+
+
+def _parts(state: Any) -> dict[str, Any]:
+    nodes = jax.tree.leaves_with_path(_trees.unbox(state), is_leaf=is_ours)
+    return {_trees.name(keys): node for keys, node in nodes}
