@@ -160,3 +160,26 @@ def test_a_state_from_a_later_version(params):
     }
     with pytest.raises(ValueError, match=r"v2.*cannot read"):
         lowbit.dequantize(state._replace(scales=scales))
+
+
+@pytest.mark.parametrize("shapes", [{"": (32, 128)}, {"": {"": (32, 128), "a": (32, 128)}}], ids=str)
+def test_a_parameter_with_an_empty_name(shapes):
+    params = oracle.normal(shapes)
+    actual, state = oracle.train(lowbit.adam(0.1), params)
+    assert lowbit.summary(state).bits_per_weight == 16.5
+    assert oracle.error(actual, oracle.train(optax.adam(0.1), params)[0], params) < 0.02
+
+
+def test_a_state_made_under_vmap():
+    params = oracle.normal({"w": (32, 128)})
+
+    def stepped(tx, scale):
+        return tx.update(optax.tree.scale(scale, params), tx.init(params), params)[1]
+
+    tx, scales = lowbit.adam(0.1), jnp.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
+    state, plain = (jax.vmap(jax.vmap(lambda x, tx=tx: stepped(tx, x)))(scales) for tx in (tx, optax.adam(0.1)))
+    one, many = lowbit.summary(tx.init(params)), lowbit.summary(state)
+    assert (many.bytes, many.float32_bytes) == (6 * one.bytes, 6 * one.float32_bytes)
+    assert many.bits_per_weight == one.bits_per_weight
+    chex.assert_trees_all_equal_shapes_and_dtypes(lowbit.dequantize(state), plain)
+    assert oracle.error(lowbit.dequantize(state), plain) < 0.05

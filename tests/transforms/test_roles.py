@@ -13,14 +13,31 @@ from benchmarks import optax_sweep
 from tests import oracle
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def check_training(name, bits, factor):
+    first, expected, *_ = optax_sweep.run(name, None)
+    actual = optax_sweep.run(name, bits)[1]
+    assert expected < 0.8 * first
+    assert actual < factor * expected + 1e-4 * first
+    # Where Optax gains little, a multiple of its loss is more than the first loss.
+    assert first - actual > 0.9 * (first - expected)
+
+
+QUIET = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:quantize stores none")
+AT_4_BITS = ["adabelief", "adagrad", "ademamix", "galore", "sgd"]
+
+
+@QUIET
 @pytest.mark.grid
 @pytest.mark.parametrize("name", optax_sweep.optimizers())
 @pytest.mark.parametrize(("bits", "factor"), [(8, 1.1), (4, 2.5)])
 def test_every_optax_optimizer_still_trains(name, bits, factor):
-    first, expected, *_ = optax_sweep.run(name, None)
-    assert expected < 0.8 * first
-    assert optax_sweep.run(name, bits)[1] < factor * expected + 1e-4 * first
+    check_training(name, bits, factor)
+
+
+@QUIET
+@pytest.mark.parametrize("name", AT_4_BITS)
+def test_each_kind_of_state_trains_at_4_bits(name):
+    check_training(name, 4, 2.5)
 
 
 class Own(NamedTuple):
