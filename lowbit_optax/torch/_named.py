@@ -20,9 +20,11 @@ from ..formats.whole import WHOLE
 from ..transforms import WIDTHS
 from . import _jobs, _peers, _saved
 from ._base import Base, Group, State, checked, evaluate, mark_written, naming
+from ._host import on_host, together
 from ._options import Entry
 from ._plan import placed
 from ._recipe import Recipe, Store
+from ._repeat import Repeat, Stepped, can_repeat
 
 _NAMES = {"count": _saved.STEP, "count_m2": "slow_step", "mu": "exp_avg", "nu": "exp_avg_sq"}
 _SMALL = 2.0**-30  # stands for every hyperparameter that has no bearing on the formats
@@ -48,6 +50,7 @@ class Named(Base):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._imported = {}
+        self._repeats: dict[int, Repeat] = {}  # by the `id` of a step's first parameter
         self.__dict__.setdefault("_in_backward", None)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -80,6 +83,7 @@ class Named(Base):
             self._in_backward = hooks.pop_all()
         return self._in_backward
 
+    @together()
     def summary(self) -> Summary:
         """The format and size of each trainable parameter's state, and why any is wider than asked."""
         self._refresh()
@@ -115,28 +119,41 @@ class Named(Base):
 
     @torch.compiler.disable
     @torch.no_grad()
+    @together()
     def _step(self, work: Iterable[tuple[Group, Sequence[torch.Tensor]]]) -> None:
         """Everything is checked and compiled before anything is written."""
-        jobs, imported, written = {}, {}, []
-        for group, params in work:
-            recipe, numbers = self._recipe(group)
+        groups = [Stepped(*self._recipe(group), [x for x in params if x.grad is not None]) for group, params in work]
+        if not (written := [param for group in groups for param in group.params]):
+            return
+        repeat = self._repeats.pop(id(written[0]), None)
+        again = repeat.prepare(groups, self.state) if repeat else None
+        # By identity, so that a parameter that is listed twice is stepped once.
+        jobs, imported, repeatable = {}, {}, {}
+        for recipe, numbers, params in groups:
             for param in params:
-                if param.grad is not None and param.numel():
-                    entry = self._entries[param]
-                    gradient, store = self._gradient(param), recipe.store(param, entry.setting)
-                    job = store.job([param, *self._tensors(param, entry, store), gradient], numbers)
-                    written.append(param)
-                    # By position, so that a parameter that is listed twice is stepped once.
-                    if self._imported and param in self._imported:
-                        imported[entry.position] = param, gradient, store, numbers
-                    else:
-                        jobs[entry.position] = job
+                if (repeat and again and id(param) in repeat.covered) or not param.numel():
+                    continue
+                entry, gradient = self._entries[param], self._gradient(param)
+                store = recipe.store(param, entry.setting)
+                job = store.job([param, *self._tensors(param, entry, store), gradient], numbers)
+                if param in self._imported:
+                    imported[id(param)] = functools.partial(self._step_imported, param, gradient, store, numbers)
+                    continue
+                jobs[id(param)] = job
+                if can_repeat(param, job):
+                    repeatable[id(param)] = job
+        starts: list[Any] = [*filter(None, [again]), *_jobs.prepare(jobs.values()), *imported.values()]
         mark_written(written)
-        _jobs.run(jobs.values())
-        for arguments in imported.values():
-            self._step_imported(*arguments)
+        for start in starts:
+            start()
+        if repeat and again and not repeatable:
+            self._repeats[id(written[0])] = repeat
+        elif repeatable and not again:
+            self._repeats[id(written[0])] = Repeat(groups, repeatable, self.state)
 
-    def _step_imported(self, param: torch.Tensor, gradient: torch.Tensor, store: Store, numbers: list[float]) -> None:
+    def _step_imported(
+        self, param: torch.Tensor, gradient: torch.Tensor, store: Store, numbers: Sequence[float]
+    ) -> None:
         """Takes the first step from the peer's own codes. Rounding them to ours first would add its error to theirs."""
         entry = self._entries[param]
         exact = store.recipe.store(param, entry.setting._replace(exact=True))
@@ -158,6 +175,10 @@ class Named(Base):
             for key, spec in store.specs.items():
                 spec.check(state[key], f"The state {key!r} of {entry.name!r}")
         return tensors
+
+    def _resolve(self) -> None:
+        super()._resolve()
+        self._repeats = {}
 
     def _check_group(self, group: Group) -> None:
         self._recipe(group)
@@ -257,5 +278,6 @@ def _recipe(kind: Any, fixed: tuple[Any, ...], planned: tuple[tuple[str, tuple[f
         return kind._rule(options, **dict(fixed), **{name: x if name == "betas" else x[0] for name, x in given.items()})
 
     numbers = [x for _, values in planned for x in values]
-    build(numbers, {"bits": 8, "weight_rounding": None})  # so that the rule refuses bad arguments now
+    with on_host():
+        build(numbers, {"bits": 8, "weight_rounding": None})  # so that the rule refuses bad arguments now
     return Recipe(build, numbers, {**_NAMES, **kind._names}, kind._elementwise)
