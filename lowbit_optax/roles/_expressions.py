@@ -1,7 +1,7 @@
 """Values in a normal form, each with what is certain about it: its sum, its sources and its sign."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Set
 
 from . import _sums
 from ._sums import ALWAYS, CONSTANT, ONE, Case, Certainty, Conditions, Factor
@@ -42,7 +42,7 @@ class Expression:
         is_fixed = self.is_number and len(self.cases) == 1 and self.cases[0].factor().known
         return self.cases[0].factor().value if is_fixed else None
 
-    def is_non_negative(self, assumed: frozenset["Expression"] | set["Expression"]) -> bool:
+    def is_non_negative(self, assumed: Set["Expression"]) -> bool:
         return self.premises is not None and self.premises <= assumed
 
 

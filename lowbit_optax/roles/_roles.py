@@ -6,7 +6,7 @@ root or in a denominator. A claim must hold in every case of the update, so a br
 """
 
 import collections
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -17,10 +17,9 @@ from ._expressions import Expression
 from ._idle import Clocks, is_idle
 from ._partners import bounds
 from ._reader import Reading
+from ._signs import never_negative, under_roots
 from ._sums import CONSTANT, Case, Certainty
 from ._weights import copies_of_weights
-
-_ROOTS = {"sqrt", "rsqrt", "cbrt", "log", "pow", "power", "reciprocal"}
 
 
 class Role(NamedTuple):
@@ -57,24 +56,22 @@ def find_roles(update: Reading, starts: Mapping[str, float | None]) -> dict[str,
     `update` is of a function from the gradients, the state and the parameters to the updates and the new state.
     """
     old = _trees.by_name(update.inputs[1])
-    successors = dict(zip(old, jax.tree.leaves(update.outputs[1]), strict=True))
+    after = dict(zip(old, jax.tree.leaves(update.outputs[1]), strict=True))
     places = {old[place]: place for place in starts}
-    facts = _Facts(
-        update, {x: successors[place] for x, place in places.items()}, {old[p]: x for p, x in starts.items()}
-    )
+    new = {state: after[place] for state, place in places.items()}
+    facts = _Facts(update, new, {state: starts[place] for state, place in places.items()})
     roles = {state: facts.role(state) for state in places}
 
     if idle := [state for state, role in roles.items() if role.idle]:
         types = dict(zip(old, jax.tree.leaves(update.shapes[1])))
-        clocks = Clocks({place: (x, successors[place]) for place, x in old.items() if _is_count(x, types[place])})
-        roles |= {state: roles[state]._replace(clock=clocks.of(state, facts.successors[state])) for state in idle}
+        clocks = Clocks({place: (x, after[place]) for place, x in old.items() if _is_count(x, types[place])})
+        roles |= {state: roles[state]._replace(clock=clocks.of(state, new[state])) for state in idle}
 
     statistics = collections.defaultdict(list)
     for state in filter(facts.positive.__contains__, places):
         statistics[roles[state].gradients].append(state)
     for state, role in roles.items():
         if role.signed and starts[places[state]] == 0:
-            new = facts.successors
             found = [x for x in statistics[role.gradients] if bounds(x, new[x], state, new[state])]
             met = [x for x in found if not roles[x].exact and facts.reaches[x] & facts.reaches[state]]
             roles[state] = role._replace(bounds=[places[x] for x in found], partners=[places[x] for x in met])
@@ -96,9 +93,8 @@ class _Facts:
     ) -> None:
         self.successors = successors
         self.paths = {x: path for path, x in _trees.by_name(update.inputs[0]).items()}
-        self.positive = {state for state, start in starts.items() if start is not None and start >= 0}
-        while doubtful := {state for state in self.positive if not successors[state].is_non_negative(self.positive)}:
-            self.positive -= doubtful
+        self.positive = never_negative(successors, starts)
+        self.rooted, self.fragile = under_roots(update.steps, successors.keys(), self.positive)
 
         updates = jax.tree.leaves(update.outputs[0])
         self.reaches: dict[Expression, set[Expression]] = {state: set() for state in successors}
@@ -109,58 +105,42 @@ class _Facts:
         direct = [state for state in successors if self.reaches[state]]
         self.used = {*direct, *(source for state in direct for source in successors[state].sources)}
 
-        self.rooted: set[Expression] = set()
-        self.fragile: set[Expression] = set()
-        clipped: dict[Expression, frozenset[Expression]] = {}
-        for step in update.steps:
-            inherited = [clipped[arg] for arg in step.args if arg in clipped]
-            if step.op in ("max", "abs"):
-                inherited += [arg.sources for arg in step.args if any(map(self._is_difference, arg.cases))]
-            if inherited and not step.is_scalar:
-                clipped[step] = frozenset().union(*inherited)
-            if step.op in _ROOTS:
-                x = step.args[0]
-                (self.rooted if x.is_non_negative(self.positive) else self.fragile).update(x.sources)
-                self.fragile.update(clipped.get(x, ()))
-
         self.weights = {x for x in jax.tree.leaves(update.inputs[2]) if isinstance(x, Expression)}
         copies = {state for state, start in starts.items() if start is None}
         self.copies = copies_of_weights(update.steps, updates, successors, self.paths.keys(), self.weights, copies)
-        self.maxima = {state for state, new in successors.items() if _is_running_maximum(state, new)}
+        self.maxima = {state for state in self.positive if _is_running_maximum(state, successors[state])}
         self.feeders = {source for state in self.maxima for source in successors[state].sources} & self.positive
 
     def role(self, state: Expression) -> Role:
-        new, signed = self.successors[state], state not in self.positive
-        gradients = tuple(sorted(self.paths[source] for source in new.sources if source in self.paths))
+        new = self.successors[state]
         idle = [case for case in new.cases if is_idle(state, case)]
         active = [case for case in new.cases if not is_idle(state, case)]
-        gains = [case.factor(state) for case in active]
-        is_plain = all(gain.certainty == Certainty.FIXED for gain in gains) and not _is_switched(state, idle)
-        forgets = all(_forgets(state, case) for case in active)
-
-        is_fed = state in self.used and state in new.sources and self._is_fed(state)
-        if state in self.copies or (
-            not self.weights.isdisjoint(new.sources) and not (gradients and state in self.used)
-        ):
-            exact = "weights"
-        elif state in self.fragile:
-            exact = "difference"
-        elif signed:
-            # What is wiped now and then is an accumulator, which is there to be exact.
-            is_average = forgets and any(state in case.terms for case in active) and all(case.terms for case in active)
-            exact = "" if is_fed and is_average and not _holds_products(new) else "unclear"
-        else:
-            exact = "" if is_fed and state in self.rooted else "unclear"
+        is_plain = all(case.factor(state).certainty == Certainty.FIXED for case in new.cases)
         is_partly_idle = any(not choice.is_scalar for case in idle for choice, _ in case.when)
         return Role(
-            exact,
-            signed,
-            forgets,
-            max((gain.value for gain in gains), default=None) if is_plain else None,
+            exact=self._why_exact(state, active),
+            signed=state not in self.positive,
+            forgets=all(_forgets(state, case) for case in active),
+            decay=max((case.factor(state).value for case in active), default=None) if is_plain else None,
             peak="maximum" if state in self.maxima else "feeds_maximum" if state in self.feeders else "",
             idle="part" if is_partly_idle else "whole" if idle else "",
-            gradients=gradients,
+            gradients=tuple(sorted(self.paths[source] for source in new.sources if source in self.paths)),
         )
+
+    def _why_exact(self, state: Expression, active: Sequence[Case]) -> str:
+        new = self.successors[state]
+        shapes_steps = state in self.used and not self.paths.keys().isdisjoint(new.sources)
+        if state in self.copies or not (shapes_steps or self.weights.isdisjoint(new.sources)):
+            return "weights"
+        if state in self.fragile:
+            return "difference"
+        if state not in self.used or state not in new.sources or not self._is_fed(state):
+            return "unclear"
+        if state in self.positive:
+            return "" if state in self.rooted else "unclear"
+        decays = any(state in case.terms for case in active) and all(_forgets(state, case) for case in active)
+        is_wiped = not all(case.terms for case in active)  # as an accumulator is, which is there to be exact
+        return "" if decays and not is_wiped and not _holds_products(new) else "unclear"
 
     def _is_fed(self, state: Expression) -> bool:
         """Whether gradients reach it, if only by way of other state. What nothing feeds has yet to show its sign."""
@@ -171,21 +151,9 @@ class _Facts:
             seen.add(source)
         return source in self.paths
 
-    def _is_difference(self, case: Case) -> bool:
-        """Whether it is like a variance: a statistic, less something non-negative that also comes from the state."""
-        stored = [
-            term for term in case.terms if term is not CONSTANT and not self.successors.keys().isdisjoint(term.sources)
-        ]
-        taken = [term for term in stored if case.factor(term).value < 0 and term.is_non_negative(self.positive)]
-        return bool(taken) and any(term in self.positive and term not in taken for term in stored)
-
 
 def _is_count(x: Any, aval: Any) -> bool:
     return isinstance(x, Expression) and aval.shape == () and jax.dtypes.issubdtype(aval.dtype, np.integer)
-
-
-def _is_switched(state: Expression, cases: Collection[Case]) -> bool:
-    return any(case.factor(state).certainty != Certainty.FIXED for case in cases)
 
 
 def _forgets(state: Expression, case: Case) -> bool:
@@ -195,8 +163,11 @@ def _forgets(state: Expression, case: Case) -> bool:
 
 
 def _is_running_maximum(state: Expression, new: Expression) -> bool:
+    """Whether it stays as it was unless it is exceeded, by `maximum` or by a comparison."""
     maxima = (term for case in new.cases for term in case.terms if term is not CONSTANT and term.op == "max")
-    return any(is_idle(state, case) for term in maxima for arg in term.args for case in arg.cases)
+    choices = (choice for case in new.cases if is_idle(state, case) for choice, _ in case.when)
+    is_compared = any(state in choice.sources for choice in choices)
+    return is_compared or any(is_idle(state, case) for term in maxima for arg in term.args for case in arg.cases)
 
 
 def _holds_products(new: Expression) -> bool:
