@@ -25,7 +25,12 @@ class Ratio(Format):
     """256 evenly spaced levels over the block's range.
 
     The scale word is the gap, with the number of negative levels in its low byte.
+
+    Attributes:
+      fades: Whether the dither fades out away from zero. It has no bearing on what the codes mean.
     """
+
+    fades: bool = True
 
     def decode(self, codes: Array, scale: Array) -> Array:
         negatives, gap = scale & _NEGATIVES, as_float(scale & (MAGNITUDE & ~_NEGATIVES))
@@ -38,7 +43,8 @@ class Ratio(Format):
         gap = jnp.maximum((as_bits(above * (1 / 254) + below * (1 / 254)) + 256) & ~_NEGATIVES, _LEAST_GAP)
         per_unit = 1 / as_float(gap)
         negatives = (below * per_unit).astype(jnp.int32) + 1
-        return _round(values * per_unit, 256, noise.element, reach=255) & 255, _WRAPPED | gap | negatives
+        codes = _round(values * per_unit, 256, noise.element, reach=255, fades=self.fades)
+        return codes & 255, _WRAPPED | gap | negatives
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,13 +91,13 @@ def _from_middle(codes: Array, scale: Array, negatives: Array | int, bits: int) 
     return ((codes << (32 - bits)) + (first << (32 - bits))).astype(jnp.float32)
 
 
-def _round(place: Array, zero: int, noise: Array, reach: int) -> Array:
+def _round(place: Array, zero: int, noise: Array, reach: int, fades: bool = True) -> Array:
     """Rounds to a code, with dither that fades out away from zero.
 
     Dither doubles the variance of rounding, and only small codes need it: without, they never decay and they miss
     small gradients. It stays under a whole gap, so zero is kept and no code leaves the range.
     """
-    amplitude = 0.999 * 2.0**-32 - jnp.abs(place) * (2.0**-32 / _FADE)
-    if reach >= _FADE:
+    amplitude = 0.999 * 2.0**-32 - (jnp.abs(place) * (2.0**-32 / _FADE) if fades else 0)
+    if fades and reach >= _FADE:
         amplitude = jnp.maximum(amplitude, 0.0)
     return (place + (as_bits(noise).astype(jnp.float32) * amplitude + (zero + 0.5))).astype(jnp.int32)
