@@ -25,7 +25,7 @@ CASES = {
     "v1-galore": lambda m: m.quantize(optax.contrib.galore(0.1, rank=2), min_size=0),
     "v1-flatten": lambda m: m.quantize(optax.flatten(optax.adam(0.1)), min_size=0),
     "v1-late-partner": lambda m: m.quantize(optax.chain(optax.trace(0.9), LATE), min_size=0),
-    "v1-injected": lambda m: optax.inject_hyperparams(m.adamw)(0.1, min_size=0),
+    "v1-injected": lambda m: optax.inject_hyperparams(m.adamw)(0.1, bits={"mu": 4}, min_size=0),
 }
 
 

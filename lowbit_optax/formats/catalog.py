@@ -1,5 +1,7 @@
 """Every format by name, and the choice of one for a moment."""
 
+import dataclasses
+
 from .base import Format
 from .floats import Float8, Plain
 from .logarithmic import Logarithmic
@@ -58,3 +60,8 @@ def choose(width: int | str, *, signed: bool, decay: float | None, paired: bool)
 def signed_formats(decay: float = 0.0) -> set[str]:
     """The names of the formats that can hold a signed average with this decay."""
     return {choose(width, signed=True, decay=decay, paired=pair).name for width in _WIDTHS for pair in (False, True)}
+
+
+def for_any_decay(format: Format) -> Format:
+    """The same format, encoded so that a value which moves by less than half a gap a step still moves."""
+    return dataclasses.replace(format, fades=False) if isinstance(format, Ratio) else format

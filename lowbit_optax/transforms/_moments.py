@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from .. import fusion
 from ..blocks import Layout
 from ..formats import Codec
+from ..formats.catalog import for_any_decay
 from ..formats.whole import WHOLE
 from ._options import Options
 from ._state import Moment
@@ -89,6 +90,9 @@ class Parameter:
                 scale = whole.expand(moment.arrays[bool(whole.shares) :])
                 values[moment.place] = values[moment.place] * scale if whole.shares else scale
         return values
+
+    def expect_any_decay(self) -> None:
+        self.codec = dataclasses.replace(self.codec, formats=tuple(map(for_any_decay, self.codec.formats)))
 
     def store(self, values: dict[str, Any], step: jax.Array) -> list[Moment]:
         """The moments that hold `values` from now on, still on the device."""

@@ -20,6 +20,8 @@ from ._survey import Owner, abstract, followers, like_gradients, may_be_moment, 
 # A running maximum keeps every upward error of what feeds it, and its own errors never decay. Encoding an unscaled
 # float again does not change it.
 _PEAK_FORMATS = {"maximum": FORMATS["bfloat16"], "feeds_maximum": FORMATS["log16"]}
+# In place of the formats that a slow average is lost in, where the user can raise the decay at any step.
+_FOR_ANY_DECAY = {"ratio4": "ratio8", "fp8_ratio": "ratio8", "signed4": "signed8", "fp8": "signed8"}
 
 
 class Plan(NamedTuple):
@@ -36,13 +38,19 @@ class Plan(NamedTuple):
     moments: list[Moment]
 
 
-def make_plan(inner: optax.GradientTransformation, options: Options, params: Any) -> Plan:
+def make_plan(
+    inner: optax.GradientTransformation, options: Options, params: Any, planned: optax.GradientTransformation | None
+) -> Plan:
+    """`planned` is the same rule with the first values of the hyperparameters, where `inner` has adjustable ones."""
     start, grads = read(lambda params: inner.init(widen(params)), params), like_gradients(params)
     state = jax.tree.map(abstract, start.shapes)
     _check_not_quantized(state, grads)
     arrays, weights = _trees.by_name(state), _trees.by_name(grads)
     fills = {place: x.value for place, x in _trees.by_name(start.outputs).items()}
-    roles = survey(inner, params, state, {place: fills[place] for place in arrays if may_be_moment(arrays[place])})
+    starts = {place: fills[place] for place in arrays if may_be_moment(arrays[place])}
+    roles = survey(planned or inner, params, state, starts)
+    as_run = survey(inner, params, state, starts) if planned else {}
+    adjustable = {place for place, role in as_run.items() if role.decay is None}
     owned = owners(state, grads, roles)
 
     sizes = {path: math.prod(whole_shape(x)) for path, x in weights.items() if getattr(x, "shape", ())}
@@ -57,10 +65,11 @@ def make_plan(inner: optax.GradientTransformation, options: Options, params: Any
     moments = []
     for place, owner in owned.items():
         role, request, shape = roles[place], requests[owner.path], shape_of(place)
-        partners = [
-            owned[x] for x in role.partners if x in owned and owned[x].path == owner.path and shape_of(x) == shape
-        ]
+        alike = [other for other in role.partners if other in owned and shape_of(other) == shape]
+        partners = [owned[other] for other in alike if owned[other].path == owner.path]
         storage = _storage(owner, role, partners, request, shape, options.block_size)
+        if place in adjustable and storage.format in _FOR_ANY_DECAY:
+            storage = storage._replace(format=_FOR_ANY_DECAY[storage.format], why="adjustable")
         if not owner.follows:
             storage = storage._replace(of=sizes[owner.path], at=place)
         moments.append(Moment(owner.name, owner.path, storage, []))

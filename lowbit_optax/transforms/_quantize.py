@@ -65,13 +65,13 @@ def wrap(
         if type(params).__name__ == "_ParamsPlaceholder":
             # optax.tree.map_params is asking which parts are trees of parameters. Our two dictionaries are not.
             return QuantizedState(jnp.zeros(()), inner.init(params), jnp.zeros(()), jnp.zeros(()))  # type: ignore[arg-type]
-        plan = make_plan(planned or inner, options, params)
+        plan = make_plan(inner, options, params, planned)
         return initial_state(inner, plan, options, params)._replace(residuals=rounding.init(params))
 
     def advance(
         grads: Any, state: QuantizedState, params: Any, extra: Any, paths: Any, use_kernels: bool = True
     ) -> Any:
-        updates, new = update_moments(inner, options, grads, state, params, extra, use_kernels)
+        updates, new = update_moments(inner, options, grads, state, params, extra, use_kernels, planned is not None)
         updates, residuals = rounding.apply(updates, grads, state.residuals, params, paths, state.dither_step)
         return updates, new._replace(dither_step=state.dither_step + 1, residuals=residuals)
 

@@ -26,8 +26,12 @@ def update_moments(
     params: Any,
     extra: dict[str, Any],
     use_kernels: bool,
+    is_adjustable: bool,
 ) -> tuple[Any, QuantizedState]:
-    """The float32 updates, and the state with its new moments. With `use_kernels` it must run under `fuse`."""
+    """The float32 updates, and the state with its new moments. With `use_kernels` it must run under `fuse`.
+
+    `is_adjustable` says that decay rates which are not plain numbers may have risen since the formats were chosen.
+    """
     moments, gradients = read_moments(state), _trees.by_name(grads)
     in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
     check_gradients(moments, grads, params, in_shard_map)
@@ -44,6 +48,8 @@ def update_moments(
     values = _trees.by_name(new)
     stored = []
     for parameter in parameters:
+        if is_adjustable and any(roles[m.place].decay is None for m in parameter.moments if m.storage.over):
+            parameter.expect_any_decay()
         group = store_changes(parameter, old, values, roles, state.dither_step)
         check_roles(group, roles)
         stored += [moment.holding(at_rest(array, options.offload) for array in moment.arrays) for moment in group]

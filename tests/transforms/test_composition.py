@@ -61,7 +61,7 @@ def test_a_skipped_step_leaves_the_state_untouched():
     chex.assert_trees_all_equal((after, skipped.inner_state), (params, state.inner_state))
 
 
-@pytest.mark.parametrize("static_args", [(), ("bits", "min_size")])
+@pytest.mark.parametrize("static_args", [("b1",), ("b1", "bits", "min_size")])
 def test_inject_hyperparams_leaves_the_options_alone(static_args):
     params = oracle.normal()
     tx = optax.inject_hyperparams(lowbit.adamw, static_args)(0.1, bits=lowbit.by_path({"matrix": 4}), min_size=0)

@@ -51,6 +51,16 @@ def test_summary_says_why_a_maximum_is_wide():
     assert "nu: it feeds a running maximum" in report and "nu_max: a running maximum" in report
 
 
+def test_a_maximum_that_is_written_as_a_comparison():
+    def step(g, p, t, m, v, top):
+        _, m, v = rules.adam(g, p, t, m, v)
+        top = jnp.where(v > top, v, top)
+        return rules.normalized(m, top), m, v, top
+
+    state = jax.eval_shape(lowbit.quantize(rules.by_leaf(step, ["m", "v", "top"])).init, rules.start())
+    assert rules.formats(state) == {"m": "ratio8", "v": "log16", "top": "bfloat16"}
+
+
 WRAPPERS = {
     "MultiSteps": lambda tx: optax.MultiSteps(tx, 8),
     "conditionally_mask": lambda tx: optax.conditionally_mask(tx, lambda step: step % 8 == 0),
@@ -93,3 +103,23 @@ def test_rows_that_a_rule_skips_keep_their_moments(backend):
     for name in "mv":
         np.testing.assert_array_equal(after[name][16:], before[name][16:])
     assert oracle.error(after["m"][:16], grads[:16]) < 0.1
+
+
+@pytest.mark.grid
+@BACK_ENDS
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_decay_that_is_raised_in_mid_run(bits, backend):
+    drift = 0.3 * np.cos(np.arange(6000) / 1000)[:, None, None] * np.asarray(NOISE[:4])
+    grads = (np.random.default_rng(2).normal(size=drift.shape) + drift).astype(np.float32)
+
+    def last_updates(module, first, **options):
+        tx = optax.inject_hyperparams(module.adam)(1.0, b1=first, **options)
+        state = tx.init(grads[0])
+        state.hyperparams["b1"] = jnp.float32(0.999)
+        return jax.lax.scan(lambda state, g: tx.update(g, state)[::-1], state, grads)[1][-1000:]
+
+    expected, options = last_updates(optax, 0.9), {"bits": bits, "min_size": 0, "implementation": backend}
+    raised = oracle.error(last_updates(lowbit, 0.9, **options), expected)
+    assert raised < 0.5
+    if bits == 8:
+        assert raised < 1.25 * oracle.error(last_updates(lowbit, 0.999, **options), expected)

@@ -102,3 +102,10 @@ def test_an_average_that_is_or_may_become_slow_gets_8_bits(tx, moment):
     assert oracle.bits_of(state, "matrix")["nu"] < 8
     assert "slow average" in str(lowbit.summary(state))
     chex.assert_trees_all_equal_structs(state, jax.eval_shape(tx.init, oracle.normal()))
+
+
+@pytest.mark.parametrize(("static", "bits", "format"), [((), 8, "ratio8"), ((), 4, "ratio8"), (("b1",), 4, "ratio4")])
+def test_a_decay_that_can_be_raised_gets_8_bits(static, bits, format):
+    state = optax.inject_hyperparams(lowbit.adam, static)(0.1, bits=bits).init(oracle.normal())
+    assert oracle.formats(state)["matrix", "mu"] == format
+    assert ("static_args" in str(lowbit.summary(state))) == (bits == 4 and not static)
