@@ -37,6 +37,8 @@ def check(name: str, kernel: BackEnd, reference: BackEnd, program: Program, layo
     count = len(rough.inputs) - len(program.inputs)
     run = jax.jit(lambda arrays, errors: reference(rough, [Leaf(at, [*x, *errors]) for at, x in zip(layouts, arrays)]))
     operands: Any = [[_sample(port, layout, random) for port in program.inputs] for layout in layouts]
+    for inputs in operands[1:]:
+        inputs[:] = [first if port.shared else x for port, first, x in zip(program.inputs, operands[0], inputs)]
     # Random words are not valid codes and scales. One step from zero makes some that are.
     for inputs, outputs in zip(operands, jax.device_get(run(operands, np.zeros(count, _F32)))):
         for source, output in program.aliases:
@@ -56,12 +58,6 @@ def check(name: str, kernel: BackEnd, reference: BackEnd, program: Program, layo
         raise KernelError(f"On first use, {name} failed ({type(error).__name__}: {error}). {advice}") from error
     if wrong := sum(_count_wrong(actual, np.stack(expected)) for actual, *expected in zip(results, *runs, strict=True)):
         raise KernelError(f"On first use, {name} got {wrong} of its sample's values wrong. {advice}")
-
-
-def sample_layouts(block: int, tail: int, count: int) -> list[Layout]:
-    """Up to two small leaves whose rows end in a block of `tail` elements, or in a whole one."""
-    shapes = [(21, 2 * block + tail), (5, block + tail)] if tail or count > 1 else [(32, 2 * block)]
-    return [Layout(shape, 1, block) for shape in shapes[:count]]
 
 
 def is_out_of_memory(error: Exception) -> bool:
