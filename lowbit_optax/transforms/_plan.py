@@ -9,7 +9,7 @@ import jax
 import optax
 
 from .. import _trees
-from ..formats import EXACT, FORMATS, choose
+from ..formats import EXACT, choose
 from ..formats.whole import WHOLE
 from ..roles import Role, read
 from ._options import Options, Request
@@ -19,7 +19,7 @@ from ._survey import Owner, abstract, followers, like_gradients, may_be_moment, 
 
 # A running maximum keeps every upward error of what feeds it, and its own errors never decay. Encoding an unscaled
 # float again does not change it.
-_PEAK_FORMATS = {"maximum": FORMATS["bfloat16"], "feeds_maximum": FORMATS["log16"]}
+_PEAK_FORMATS = {"maximum": "bfloat16", "feeds_maximum": "log16"}
 # In place of the formats that a slow average is lost in, where the user can raise the decay at any step.
 _FOR_ANY_DECAY = {"ratio4": "ratio8", "fp8_ratio": "ratio8", "signed4": "signed8", "fp8": "signed8"}
 
@@ -92,8 +92,8 @@ def _storage(
         return Storage(str(width), str(width), shape, block if WHOLE[str(width)].shares else 0)
     asked = 4 if width in WHOLE else width  # as in lpmm, for first moments and vectors
     if role.peak and width != "bfloat16":
-        format = _PEAK_FORMATS[role.peak]
-        return Storage(format.name, str(width), shape, block * format.scaled, "" if width == 16 else role.peak)
+        # The block is kept even if the format has no scales, so that the key still shows which options were given.
+        return Storage(_PEAK_FORMATS[role.peak], str(width), shape, block, "" if width == 16 else role.peak)
     over = next((partner.name for partner in partners if request.width(_field(partner)) not in WHOLE), "")
     format = choose(asked, signed=role.signed, decay=role.decay, paired=bool(over))
     if_fast = choose(asked, signed=role.signed, decay=0.5, paired=bool(over))
