@@ -52,7 +52,7 @@ def test_8_bits_stays_close_to_torch_in_a_third_of_the_memory(name, arguments, d
     expected = scheduled(getattr(torch.optim, name), device, **arguments)
     assert error(scheduled(getattr(lowbit, name), device, **arguments), expected, flat(weights(MATRIX, MATRIX))) < 0.03
     report = getattr(lowbit, name)(weights(MATRIX), **arguments).summary()
-    assert report.bytes < report.float32_bytes / 3
+    assert report.bytes < report.float32_bytes * (0.43 if arguments.get("amsgrad") else 1 / 3)  # 8 + 16 + 16 bits
 
 
 @pytest.mark.parametrize("name", sorted({name for name, _ in NAMESAKES}))
