@@ -81,3 +81,17 @@ def test_a_bad_gradient_harms_one_element(implementation, bad):
     assert np.argwhere(~np.isfinite(updates["w"])).tolist() == [[3, 5]]
     updates, _ = update(grads, state)
     np.testing.assert_allclose(np.delete(np.abs(updates["w"][3]), 5), 1, atol=0.1)
+
+
+@needs.gpu
+def test_offloaded_state_steps_alike_on_a_gpu():
+    def trained(**options):
+        tx, params = lowbit.adamw(0.1, **options), oracle.normal(ONE)
+        state, step = tx.init(params), jax.jit(lambda p, s, g: lowbit.step(tx, g, s, p), donate_argnums=(0, 1))
+        for number in range(3):
+            params, state = step(params, state, oracle.gradient(params, number))
+        return params, {x.sharding.memory_kind for x in jax.tree.leaves(state) if x.ndim}
+
+    (actual, kinds), (expected, _) = trained(offload=True), trained()
+    assert kinds == {"pinned_host"}
+    chex.assert_trees_all_equal(actual, expected)

@@ -24,7 +24,12 @@ class Ratio(Format):
     """256 evenly spaced levels over the block's range.
 
     The scale word is the gap, with the number of negative levels in its low byte.
+
+    Attributes:
+      fades: Whether the dither fades out away from zero. It has no bearing on what the codes mean.
     """
+
+    fades: bool = True
 
     def decode(self, codes: Array, scale: Array) -> Array:
         negatives, gap = scale & _NEGATIVES, as_float(scale & (MAGNITUDE & ~_NEGATIVES))
@@ -38,7 +43,7 @@ class Ratio(Format):
         per_unit = 1 / as_float(gap)
         negatives = (below * per_unit).astype(jnp.int32) + 1
         dither = as_bits(noise.element).astype(jnp.float32)
-        return _round(values * per_unit, dither, most=255) & 255, _WRAPPED | gap | negatives
+        return _round(values * per_unit, dither, most=255, fades=self.fades) & 255, _WRAPPED | gap | negatives
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,13 +91,13 @@ def _from_middle(codes: Array, scale: Array, negatives: Array | int, bits: int) 
     return ((codes << (32 - bits)) + (first << (32 - bits))).astype(jnp.float32)
 
 
-def _round(place: Array, dither: Array, most: int) -> Array:
+def _round(place: Array, dither: Array, most: int, fades: bool = True) -> Array:
     """Rounds to a level, counted from zero, with dither in [-2**31, 2**31] that fades out away from zero.
 
     Dither doubles the variance of rounding, and only small codes need it: without, they never decay and they miss
     small gradients. It stays under a whole gap, so zero is kept and no code leaves the range.
     """
-    amplitude = 0.999 * 2.0**-32 - jnp.abs(place) * (2.0**-32 / _FADE)
-    if most >= _FADE:
+    amplitude = 0.999 * 2.0**-32 - (jnp.abs(place) * (2.0**-32 / _FADE) if fades else 0)
+    if fades and most >= _FADE:
         amplitude = jnp.maximum(amplitude, 0.0)
     return jnp.rint(dither * amplitude + place).astype(jnp.int32)
