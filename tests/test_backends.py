@@ -12,6 +12,7 @@ from tests import oracle
 from tests.gpu import needs
 
 AWKWARD = {"vector": (4097,), "ragged": (9, 457), "kernel": (3, 3, 48, 11), "small": (7,)}
+LAST = 16  # elements, at the end of the last block
 ONE = {"w": (16, 256)}
 
 
@@ -30,10 +31,15 @@ def assert_agrees(make, implementation, params):
     # XLA compiles slowly on a CPU, so there it vouches for the CPU kernel and that for the rest.
     expected, reference = one_step(make, "xla" if implementation == "cpu" or needs.ON_GPU else "cpu", params)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, reference)
-    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
-        assert np.mean(~np.isclose(oracle.flat(x), oracle.flat(y), rtol=1e-5, atol=1e-6)) < 0.002
+    for x, y, start in zip(*map(jax.tree.leaves, (actual, expected, params))):
+        is_off = ~np.isclose(oracle.flat(x), oracle.flat(y), rtol=1e-5, atol=1e-6)
+        assert is_off.mean() < 0.002
+        assert is_off[-LAST:].sum() <= 1
+        assert np.mean(oracle.flat(x) != oracle.flat(start)) > 0.5
     for x, y in zip(*map(jax.tree.leaves, map(lowbit.dequantize, (state, reference)))):
         assert np.mean(~np.isclose(oracle.flat(x), oracle.flat(y), rtol=2e-3, atol=1e-7)) < 0.05
+        # The last block is too small a share for that bound to see. A tipped scale moves it by less than this.
+        assert oracle.error(oracle.flat(x)[-LAST:], oracle.flat(y)[-LAST:]) < 0.25
 
 
 @pytest.mark.parametrize("bits", [8, 4, {"mu": 4, "nu": 2}], ids=str)

@@ -3,12 +3,13 @@
 from ._host import on_host
 from ._instructions import PREFETCH_FROM, Instruction, capability, instruction, prefetches
 from ._kernel import THREADS, Access, Buffer, Edges, Kernel, Tile
-from ._lower import choose_tile
+from ._lower import MAX_BLOCK, choose_tile
 from ._run import run
 from ._table import FIRST_PORT, Grid, TableKernel, fresh_outputs, output_columns, table_kernel
 
 __all__ = [
     "FIRST_PORT",
+    "MAX_BLOCK",
     "PREFETCH_FROM",
     "THREADS",
     "Access",

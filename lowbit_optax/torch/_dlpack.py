@@ -9,7 +9,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import fusion
 from .._agreement import is_out_of_memory
-from ._host import open_for_good
 from ._tensors import Spec, made_current, to_jax, to_torch
 
 _IN_FLIGHT = 2**27  # bytes of results, past which they are copied back before more are made
@@ -24,7 +23,6 @@ class ThroughDLPack:
     """A graph of tensors and then floats, whose outputs overwrite the first `written` tensors."""
 
     def __init__(self, graph: fusion.Graph, specs: Sequence[Spec], written: int, device: torch.device) -> None:
-        _open(device)
         # JAX may not write over torch's memory, and a kernel that works in place would first be given copies.
         plan = fusion.schedule(graph, fusion.Memory())
         self._run = jax.jit(
@@ -78,16 +76,3 @@ def _imported(tensor: torch.Tensor, spec: Spec, keep: bool) -> jax.Array:
         if array.unsafe_buffer_pointer() == address:  # A copy would go stale.
             _handles[tensor] = (address, spec), array
     return array
-
-
-def _open(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()  # XLA needs room to start, and to try out its kernels.
-    open_for_good()
-    try:
-        jax.local_devices(backend="cpu" if device.type == "cpu" else "gpu")
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"This step needs XLA, so weights on {device} need JAX's plugin for it, such as jax[cuda13]. "
-            f"JAX says: {error}"
-        ) from None

@@ -42,11 +42,19 @@ def together() -> Iterator[None]:
                 _close()
 
 
-def open_for_good() -> None:
-    """Opens JAX as it would open itself, for steps that run in it."""
+def open_for(device: torch.device) -> None:
+    """Opens JAX for good, as it would open itself, for steps that run in it on this device."""
     with _lock:
         _close()
-        backends()
+        if device.type != "cpu":
+            torch.cuda.empty_cache()  # XLA needs room to start, and to try out its kernels.
+        try:
+            jax.local_devices(backend="cpu" if device.type == "cpu" else "gpu")
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"This rule or these options need XLA, so weights on {device} need JAX's plugin for it, "
+                f"such as jax[cuda13]. JAX says: {error}"
+            ) from None
 
 
 def _close() -> None:

@@ -15,7 +15,6 @@ from jax import lax
 
 from .. import cpu, fusion
 from ..blocks import Kind, Layout, Leaf, Op, Port, Program, UnsupportedError
-from ._host import open_for_good
 from ._places import Place, is_at
 
 _TABLE_SIZE = 2048  # addresses in one call
@@ -43,7 +42,6 @@ class InPlace:
 
         width = len(graph.inputs) - numbers
         self._shape = max(_TABLE_SIZE // width, 1), width, numbers
-        open_for_good()
         self._run, self._host = jax.jit(run), jax.local_devices(backend="cpu")[0]
         # This compiles it, so that a refusal comes before any tensor is written.
         self._call(np.zeros((0, width)), np.zeros((0, numbers)))

@@ -13,9 +13,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import fusion
+from ..blocks import UnsupportedError
 from ._batch import Batch
 from ._dlpack import ThroughDLPack
-from ._host import on_host
+from ._host import on_host, open_for
 from ._in_place import InPlace
 from ._script import Script
 from ._tensors import Spec, split_like, whole
@@ -40,15 +41,24 @@ class Routine:
         in_triton: bool,
     ) -> None:
         self.specs, self.written, self.device = specs, written, device
-        with on_host():
+
+        @on_host()
+        def scheduled() -> tuple[fusion.Graph, fusion.Schedule]:
             floats = [jax.ShapeDtypeStruct((), np.float32)] * numbers
             graph, _, _ = fusion.trace(function)([spec.struct for spec in specs], floats)
-        plan = fusion.schedule(graph, fusion.Memory(spare=frozenset(graph.inputs), in_kernels=True))
-        # Otherwise the core chooses the back end, and warns if it has to take a slow one.
-        with contextlib.suppress(NotImplementedError):
-            if in_triton or device.type == "cpu":
-                self.runner = Script.of(graph, plan, numbers) if in_triton else InPlace(graph, plan, numbers)
+            return graph, fusion.schedule(graph, fusion.Memory(spare=frozenset(graph.inputs), in_kernels=True))
+
+        if in_triton:
+            with contextlib.suppress(NotImplementedError):
+                self.runner = Script.of(*scheduled(), numbers)
                 return
+        open_for(device)  # before the trace that is kept, which may hold arrays
+        graph, plan = scheduled()
+        if device.type == "cpu":
+            with contextlib.suppress(UnsupportedError):
+                self.runner = InPlace(graph, plan, numbers)
+                return
+        # The core chooses the back end, and warns if it has to take a slow one.
         self.runner = ThroughDLPack(graph, specs, written, device)
 
     def takes(self, tensor: torch.Tensor) -> bool:

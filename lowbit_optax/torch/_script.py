@@ -112,6 +112,8 @@ class _Recorder(fusion.Executor):
         return array
 
     def launch(self, step: fusion.Launch, leaves: Sequence[Leaf]) -> list[list[Place]]:
+        if step.program.block > tiles.MAX_BLOCK:
+            raise UnsupportedError("The blocks are too long for registers.")
         results = []
         for member, (layout, operands) in zip(step.members, leaves):
             positions = [self.overwritable(step, member, i) for i in range(len(member.outputs))]
@@ -174,12 +176,9 @@ class _Recorder(fusion.Executor):
         for x in operands:
             if isinstance(x, Place) and x.slot in self._overwritten and not x.is_new:
                 raise UnsupportedError("A tensor is read after it has been overwritten.")
-        pairs = [
-            (i, j) for i, port in enumerate(program.inputs) for j in range(len(outputs)) if port.kind != Kind.SCALAR
-        ]
-        aliases = tuple(
-            (i, j) for i, j in pairs if operands[i] == outputs[j] and program.inputs[i] == program.outputs[j]
-        )
+        written = list(zip(program.outputs, outputs))
+        read = [(port, x if isinstance(x, Place) else None) for port, x in zip(program.inputs, operands)]
+        aliases = tuple((i, written.index(pair)) for i, pair in enumerate(read) if pair in written)
         program = dataclasses.replace(program, aliases=aliases)
         places = [None if port.kind == Kind.SCALAR else x for port, x in zip(program.inputs, operands)]
         places += [outputs[i] for i in tiles.fresh_outputs(program)]

@@ -150,7 +150,7 @@ def test_the_kernels_compile(architecture, take_route, launches):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (r"\1tl.where((tl.program_id(0) == 1) & (tl.arange(0, 16) == 3), \2 + 2**20, \2),", "got 1 of"),
+        (r"\1tl.where((tl.program_id(0) == 1) & (tl.arange(0, \2.shape[0]) == 3), \2 + 2**20, \2),", "got 1 of"),
         (r"\1tl.no_such_thing(\2),", "failed"),
     ],
     ids=["one wrong value", "no build"],
@@ -200,6 +200,25 @@ def test_jax_opens_no_gpu_and_is_left_as_new(triton_route, monkeypatch):
     subprocess.run([sys.executable, "-c", OPENS_NO_GPU], check=True)
 
 
+THEN_NEEDS_XLA = """
+import torch, lowbit_optax.torch as lowbit
+
+def change(kind):
+    param = torch.nn.Parameter(torch.eye(40, 128, device="cuda"))
+    param.grad = param.detach().clone()
+    kind([param], 0.1).step()
+    return param - param.grad
+
+for name in ("SGD", "Muon", "AdamW"):
+    torch.testing.assert_close(change(getattr(lowbit, name)), change(getattr(torch.optim, name)), atol=0.005, rtol=0)
+"""
+
+
+@cuda
+def test_jax_opens_cuda_when_a_rule_needs_xla():
+    subprocess.run([sys.executable, "-c", THEN_NEEDS_XLA], check=True)
+
+
 @cuda
 def test_a_cuda_step_does_not_wait():
     params = weights(*MODELS["tiny"], WHOLE, device="cuda")
@@ -209,23 +228,6 @@ def test_a_cuda_step_does_not_wait():
     for _ in range(3):
         optimizer.step()
     assert not torch.cuda.current_stream().query()
-
-
-@cuda
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
-def test_cuda_through_dlpack_takes_views_and_a_full_cache(implementation):
-    expected = train(lowbit.AdamW(weights(WHOLE)), 2)
-    (source,) = weights(WHOLE, device="cuda")
-    param = torch.nn.Parameter(torch.cat([source.new_zeros(32), source.detach().flatten()])[32:].view(WHOLE))
-    assert param.data_ptr() % 256 == 128
-    assert error(train(lowbit.AdamW([param], implementation=implementation), 2), expected, flat([source])) < 0.01
-
-
-@cuda
-def test_pinned_weights_stay_off_cuda():
-    param = torch.nn.Parameter(weights(WHOLE)[0].detach().pin_memory())
-    expected = train(lowbit.AdamW(weights(WHOLE), implementation="xla"), 2)
-    assert_same(train(lowbit.AdamW([param], implementation="xla"), 2), expected)
 
 
 @cuda

@@ -338,3 +338,25 @@ def test_a_step_waits_for_torchs_stream():
             param.grad.copy_(gradient)
             optimizer.step()
         assert_same(flat([param]), expected)
+
+
+CHANGES = {
+    "a gradient is transposed": lambda param, state: setattr(param, "grad", param.grad.T.contiguous().T),
+    "the weights move": lambda param, state: setattr(param, "data", param.data.clone()),
+    "the state moves": lambda param, state: [setattr(x, "data", x.data.clone()) for x in state.values()],
+    "the state is replaced": lambda param, state: state.update({key: x.clone() for key, x in state.items()}),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_repeated_step_notices_what_has_changed(change):
+    expected = train(lowbit.AdamW(weights(VECTOR, MATRIX)), 5)
+    params = weights(VECTOR, MATRIX)
+    optimizer = lowbit.AdamW(params)
+    train(optimizer, 3)
+    old = [x.data for x in (params[1], *optimizer.state[params[1]].values())]  # so that none's address is used again
+    give_gradients(params, 3)
+    CHANGES[change](params[1], optimizer.state[params[1]])
+    optimizer.step()
+    assert_same(train(optimizer, 1, 4), expected)
+    del old
