@@ -75,6 +75,14 @@ def _stored(port: Port) -> np.dtype:
     return port.dtype
 
 
+def _reduce(name: str, x: jax.Array) -> jax.Array:
+    if x.dtype != np.uint32:
+        return getattr(lax, name)(x, (1,))
+    # A TPU reduces only signed integers. With the top bit flipped, they are in the same order.
+    flip = np.uint32(0 if name == "reduce_sum" else 2**31)
+    return lax.bitcast_convert_type(_reduce(name, lax.bitcast_convert_type(x ^ flip, np.int32)), np.uint32) ^ flip
+
+
 def _body(program: Program, *refs: Any) -> None:
     shapes = {Kind.BLOCK: (_BLOCKS, 1), Kind.ELEMENT: (_BLOCKS, program.block)}
 
@@ -99,7 +107,7 @@ def _body(program: Program, *refs: Any) -> None:
         elif op.name == "lane":
             value = lax.broadcasted_iota(np.int32, shapes[op.kind], 1).astype(op.dtype)
         elif op.name in REDUCTIONS:
-            value = getattr(lax, op.name)(widen(args[0], Kind.ELEMENT), (1,))[:, None]
+            value = _reduce(op.name, widen(args[0], Kind.ELEMENT))[:, None]
         else:
             value = apply(op, [widen(x, op.kind) for x in args])
         values.append(value)

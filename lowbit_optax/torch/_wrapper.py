@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from .. import _trees
 from .._summary import Summary, summary
 from ..transforms import holds_quantized, quantize, round_weights
-from . import _jobs
+from . import _jobs, _replanned
 from ._base import Base, Group, State, checked, evaluate, mark_written, naming
 from ._host import on_host, together
 from ._options import OPTIONS
@@ -106,7 +106,7 @@ class Optimizer(Base):
         loaded = []
         for group in groups:
             if any(param in states for param in group["params"]) and (tree := self._tree(group, states)):
-                pairs = zip(tree.tensors(states), tree.places)
+                pairs = zip(tree.replanned(states) or tree.tensors(states), tree.places)
                 loaded.append((tree, [placed(x, owner, self._entries[owner].offload) for x, (owner, _) in pairs]))
 
         def install() -> None:
@@ -178,6 +178,21 @@ class _Tree:
         self._specs: dict[torch.Tensor, dict[str, Spec]] = {param: {} for param in params.values()}
         for (owner, key), spec in zip(self.places, plan.specs):
             self._specs[owner][key] = spec
+
+    def replanned(self, states: dict[torch.Tensor, State]) -> list[torch.Tensor] | None:
+        """The arrays converted, if they were saved under the same options in other formats."""
+        saved = {param: states.get(param, {}) for param in self.params.values()}
+        if all(_replanned.formats(saved[param]) == _replanned.formats(specs) for param, specs in self._specs.items()):
+            return None
+        plain = {}
+        for name, param in self.params.items():
+            with naming(name):
+                if not _replanned.has_options_of(self.plan, name, saved[param]):
+                    return None
+                plain[param] = _replanned.decoded(saved[param], param)
+            if plain[param].keys() != self._specs[param].keys() - _replanned.formats(self._specs[param]):
+                return None
+        return _replanned.encoded(self.plan, [plain[owner].get(key) for owner, key in self.places])
 
     def tensors(self, states: dict[torch.Tensor, State]) -> list[torch.Tensor]:
         """The arrays of the Optax state, once each parameter's state is seen to have just those."""

@@ -26,7 +26,7 @@ from ._options import STABLE_EMBEDDING, WIDTHS, Options, by_path
 from ._quantize import quantize
 from ._rounding import RoundWeightsState, residual_unit, round_weights
 from ._shardings import state_shardings
-from ._state import Moment, QuantizedState, Storage, batch_shape, holds_quantized, read_moments
+from ._state import Moment, QuantizedState, Storage, batch_shape, holds_quantized, is_quantized, read_moments
 from ._step import step
 
 __all__ = [
@@ -49,6 +49,7 @@ __all__ = [
     "dequantize",
     "holds_quantized",
     "import_state",
+    "is_quantized",
     "lamb",
     "lars",
     "lion",

@@ -80,6 +80,17 @@ def arithmetic():
     for a in (x, i):
         for name in ("neg", "abs", "reduce_max", "reduce_min"):
             w.write(w(name, a))
+    for name in ("reduce_max", "reduce_min"):
+        w.write(w(name, u))
+    # The patterns that the GPU kernels have shorter ways to compute.
+    w.write(w("min", w("max", x, w.constant(-9, F32)), w.constant(9, F32)))
+    w.write(
+        w.convert(
+            w("bitcast", w("and", w("bitcast", y, dtype=I32), w.constant(-(2**16), I32)), dtype=F32), jnp.bfloat16
+        )
+    )
+    w.write(w.convert(w("round", w("div", w.convert(w("and", i, w.constant(-4, I32)), F32), w.constant(8, F32))), I32))
+    w.write(w("add", w.convert(w.read(ELEMENT, U8), I32), w.constant(-10, I32)))
     w.write(w("round", w("div", x, w.constant(4, F32))))
     power = w("select_n", flag, w.constant(4, F32), w.constant(64, F32))
     w.write(w("add", w("sqrt", power), w("rsqrt", power)))

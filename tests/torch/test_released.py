@@ -1,0 +1,37 @@
+"""State dicts that version 0.1.0 saved after five steps, for rules that have other formats now."""
+
+import pathlib
+
+import optax
+import pytest
+
+import lowbit_optax.torch as lowbit
+from tests.torch.helpers import MATRIX, VECTOR, error, next_update, train, weights
+
+OPTIMIZERS = {
+    "amsgrad": lambda named, **options: lowbit.Optimizer(named, optax.amsgrad(0.01), **options),
+    "adamax-4": lambda named, bits=4: lowbit.Optimizer(named, optax.adamax(0.01), bits=bits),
+    "adamw-amsgrad": lambda named, **options: lowbit.AdamW(named, 0.01, amsgrad=True, **options),
+}
+
+
+def made(name, **options):
+    return OPTIMIZERS[name](list(zip(("layer.weight", "layer.bias"), weights(MATRIX, VECTOR))), **options)
+
+
+def saved(name):
+    return lowbit.load(pathlib.Path(__file__).parents[1] / "fixtures" / f"torch-v1-{name}.pt")
+
+
+@pytest.mark.parametrize(("name", "bound"), [("amsgrad", 0.03), ("adamax-4", 0.3), ("adamw-amsgrad", 0.03)])
+def test_they_open_and_go_on(name, bound):
+    exact, optimizer = made(name, bits=32), made(name)
+    train(exact, 5)
+    optimizer.load_state_dict(saved(name))
+    expected = next_update(exact, 5)
+    assert error(next_update(optimizer, 5), expected) < bound < error(next_update(made(name), 5), expected) / 2
+
+
+def test_other_options_are_still_refused():
+    with pytest.raises(ValueError, match="does not fit"):
+        made("amsgrad", bits=4).load_state_dict(saved("amsgrad"))
