@@ -30,12 +30,7 @@ def launch(kernel: Kernel, operands: Sequence[jax.Array], capability: int | None
         grid=(kernel.tiles,),
         grid_names=("tile",),
         kernel_name="lowbit_optax",
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            reduction_scratch_bytes=0,
-            # Every layout is given here. Inferring them anyway would take three quarters of the time to lower.
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-        ),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if capability is None else None,
     )(*buffers)
     return [jax.freeze(buffers[i]) if i < kernel.operands else buffers[i] for i in kernel.results]

@@ -1,6 +1,7 @@
 """Back ends that compile a kernel for a described card and emulate its PTX."""
 
 import functools
+import os
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -28,6 +29,7 @@ def triton_ptx(kernel, architecture="sm_80"):
     with (
         jax.default_device(gpu_offline.devices(architecture)[0]),
         tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ),  # which importing jax-triton changes
         mock.patch.multiple("jax_triton.triton_lib", _JAX_TRITON_DUMP_DIR=folder, _COMPILED_KERNEL_CACHE={}),
     ):
         jax.jit(functools.partial(_launch, kernel)).lower(_operands(kernel, architecture))
