@@ -1,4 +1,4 @@
-"""State dicts that version 0.1.0 saved after five steps, for rules that have other formats now."""
+"""State dicts that commit 158ae1d saved after five steps, for rules that have other formats now."""
 
 import pathlib
 
