@@ -65,4 +65,4 @@ gpu-check:
 gpu-rehearsal: .venv/dev-ready gpu-wheels
 	JAX_PLATFORMS=cpu $(MAKE) gpu-check GPU_PLATFORM=cpu GPU_WORKERS=2 GPU_TEST_SECONDS=900 GPU_PYTHON=$(BIN)/python \
 		DEMO_ARGS='--steps 10' GPU_TESTS=tests/gpu/test_trial.py GPU_TORCH_TESTS='tests/torch/test_tr*.py' \
-		GPU_BENCH_ARGS='--tiny --seconds 900 --only torch lowbit-torch optax default xla bitsandbytes torchao'
+		GPU_BENCH_ARGS='--tiny --seconds 900 --models llama-7b small --only torch lowbit-torch optax default xla bitsandbytes torchao'

@@ -7,12 +7,14 @@ Peak memory counts weights, gradients and state too. It is the allocator's for t
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import json
 import math
 import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 
 from benchmarks import gpu_runners
 from benchmarks.gpu_runners import FAMILIES
@@ -26,21 +28,21 @@ SPEED_UP = 1.5  # Over fused AdamW with float32 state.
 READY = "ready"
 
 
-def work(family: str, dtype: str, models: list[str], tiny: bool) -> None:
+def runners(family: str, dtype: str, is_main: bool) -> dict[str, Callable]:
+    return {name: x for name, x in FAMILIES[family].runners.items() if gpu_runners.applies(name, dtype, is_main)}
+
+
+def work(family: str, dtype: str, model: str, *, is_main: bool, tiny: bool) -> None:
     """Compiles while the other processes do, and then times when it is told that the GPU is its own."""
-    timers = [
-        (model, name, prepare([(32, 256), (256,)] if tiny else SHAPES[model], dtype))
-        for model in models
-        for name, prepare in FAMILIES[family].runners.items()
-        if gpu_runners.applies(name, dtype, is_main=model == models[0])
-    ]
+    shapes = [(32, 256), (256,)] if tiny else SHAPES[model]
+    timers = {name: prepare(shapes, dtype) for name, prepare in runners(family, dtype, is_main).items()}
     print(READY, flush=True)
     input()
-    for model, name, timer in timers:
+    for name, timer in timers.items():
         print(json.dumps({"name": name, "model": model, "dtype": dtype, **timer(1 if tiny else 10)}), flush=True)
 
 
-def collect(jobs: list[tuple[str, str]], seconds: float) -> tuple[list[dict], set[str]]:
+def collect(jobs: list[tuple[str, str, str]], seconds: float) -> tuple[list[dict], set[str]]:
     """The rows that the processes give, and the families that failed or took too long to compile."""
     command = [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--worker"]
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -60,7 +62,7 @@ def collect(jobs: list[tuple[str, str]], seconds: float) -> tuple[list[dict], se
         for thread in threads:
             thread.join()
         lines = [line for process in processes for line in process.communicate("\n")[0].splitlines()]
-    failed = {family for (family, _), process in zip(jobs, processes) if process.returncode}
+    failed = {family for (family, *_), process in zip(jobs, processes) if process.returncode}
     return [json.loads(line) for line in lines if line.startswith('{"name"')], failed
 
 
@@ -99,17 +101,20 @@ def main() -> None:
     )
     parser.add_argument("--seconds", type=float, default=300, help="leave out what takes longer than this to compile")
     parser.add_argument("--tiny", action="store_true", help="rehearse on tiny arrays; the figures mean nothing")
-    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
-        return work(*args.worker, args.models, args.tiny)
+        return work(*args.worker, is_main=args.worker[2] == args.models[0], tiny=args.tiny)
 
     jobs = []
     for family in args.only:
         if absent := [name for name in FAMILIES[family].needs if not importlib.util.find_spec(name)]:
             print(f"Skipped {family}: {absent[0]} is not installed.", flush=True)
         else:
-            jobs += [(family, dtype) for dtype in DTYPES]
+            cases = itertools.product(DTYPES, args.models)
+            jobs += [
+                (family, dtype, model) for dtype, model in cases if runners(family, dtype, model == args.models[0])
+            ]
     rows, failed = collect(jobs, args.seconds)
     copy = max((r["moved"] * r["count"] / r["seconds"] for r in rows if r["name"].startswith("copy")), default=math.nan)
     print(f"A copy moves {copy / 1e9:.4g} GB/s.")

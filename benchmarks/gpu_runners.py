@@ -12,8 +12,7 @@ from typing import NamedTuple
 OPTAX, FUSED = "optax.adamw, float32 state", "torch fused AdamW"
 JUDGED = ("lowbit step, 8-bit", "lowbit torch, 8-bit")
 _FLASH, _FLASH_WITH_ERROR_BITS = "FlashOptim", "FlashOptim with error bits"
-# FlashOptim and torchao compile or tune for each size, which takes too long on models that have many.
-_MAIN = (*JUDGED, OPTAX, FUSED, "bitsandbytes AdamW8bit")
+_MAIN = (*JUDGED, OPTAX, FUSED)  # FlashOptim and torchao compile or tune for each size, and other models have many.
 
 
 def seconds(step: Callable[[], object], wait: Callable[[], object], steps: int) -> float:
