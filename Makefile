@@ -11,7 +11,7 @@ demo: $(if $(DEMO_PYTHON),,.venv/demo-ready)
 
 test: lint test-core test-gpu-kernels
 
-# Every combination of the tests that `make test` only samples.
+# Every combination of the tests that `make test` only samples, and the slow ones that it leaves out.
 test-all:
 	PYTEST_ADDOPTS=--whole-grids $(MAKE) test
 

@@ -21,7 +21,7 @@ assert loss(w) < 0.01 * loss(0 * w), loss(w)
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_install_trains(source, tmp_path):
     def run(*command):
         subprocess.run(command, check=True, cwd=tmp_path)

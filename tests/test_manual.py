@@ -13,7 +13,12 @@ import lowbit_optax as lowbit
 ROOT = pathlib.Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+FIRST, *OTHERS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+
+@pytest.mark.parametrize(
+    "path", [FIRST, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)], ids=lambda x: x.stem
+)
 def test_a_notebook_runs_and_plots(path):
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=str(path.parent))
     assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))

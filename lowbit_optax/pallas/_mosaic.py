@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..blocks import REDUCTIONS, Kind, Op, apply
-from ..tiles import PREFETCH_FROM, Kernel, Tile, instruction
+from ..tiles import Kernel, Tile, can_prefetch, instruction
 from . import _ptx
 from ._spans import Spans
 
@@ -87,7 +87,7 @@ def _body(kernel: Kernel, capability: int | None, *refs: Any) -> None:
                 spans.access(op, *args) if interpret else inline(op, getattr(_ptx, op.name), op.value.buffers, op.args)
             )
         elif op.name == "prefetch":
-            value = prefetch(op) if (capability or 0) >= PREFETCH_FROM else None
+            value = prefetch(op) if capability and can_prefetch(capability) else None
         elif op.name == "barrier":
             value = None if interpret else plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
         elif capability and (ptx := instruction(op, [kernel.ops[i] for i in op.args], tile, capability)):

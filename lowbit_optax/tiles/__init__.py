@@ -1,7 +1,7 @@
 """What the GPU back ends share: a block program and its leaves as one kernel, with addresses and masks."""
 
 from ._host import on_host
-from ._instructions import PREFETCH_FROM, Instruction, capability, instruction, prefetches
+from ._instructions import Instruction, can_prefetch, capability, instruction, prefetches
 from ._kernel import THREADS, Access, Buffer, Edges, Kernel, Tile
 from ._lower import MAX_BLOCK, choose_tile
 from ._run import run
@@ -10,7 +10,6 @@ from ._table import FIRST_PORT, Grid, TableKernel, fresh_outputs, output_columns
 __all__ = [
     "FIRST_PORT",
     "MAX_BLOCK",
-    "PREFETCH_FROM",
     "THREADS",
     "Access",
     "Buffer",
@@ -20,6 +19,7 @@ __all__ = [
     "Kernel",
     "TableKernel",
     "Tile",
+    "can_prefetch",
     "capability",
     "choose_tile",
     "fresh_outputs",

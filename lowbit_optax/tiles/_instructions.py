@@ -25,7 +25,6 @@ _ON_TWO = {
     ("high_half", "int32", "bfloat16"): "prmt.b32 $0, $1, $2, 0x7632;",
 }
 _CLAMP = "min.NaN.xorsign.abs.f32 $0, $1, $2;"
-PREFETCH_FROM = 90  # Some older cards have too small a cache for what is prefetched.
 _EACH_BYTE = 0x01010101
 
 
@@ -39,6 +38,11 @@ class Instruction(NamedTuple):
     def registers(self, dtype: np.dtype) -> int:
         """How many registers the elements of one operand take."""
         return self.pack * dtype.itemsize // 4
+
+
+def can_prefetch(capability: int) -> bool:
+    """Whether the card's cache holds what is prefetched with room to spare. Those left out may have only 2 to 6 MB."""
+    return capability == 80 or capability >= 89
 
 
 def prefetches(skip: str, addresses: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..blocks import Kind, Op
-from ..tiles import PREFETCH_FROM, Kernel, TableKernel, instruction, prefetches
+from ..tiles import Kernel, TableKernel, can_prefetch, instruction, prefetches
 
 NAME = "lowbit_optax"
 INTERPRETER = "interpreter"
@@ -76,7 +76,7 @@ def source(kernel: Kernel | TableKernel, target: int | str) -> str:
     for i, op in enumerate(kernel.ops):
         if op.name != "prefetch":
             lines.append(f"v{i} = {_expression(kernel, op, target)}")
-        elif isinstance(target, int) and target >= PREFETCH_FROM:
+        elif isinstance(target, int) and can_prefetch(target):
             lines += _prefetch(kernel, op)
     return f"def {NAME}({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
 

@@ -26,7 +26,10 @@ def reference(dtype, bits):
     return params, history, oracle.train(tx, params, 1, state=history, first=3)
 
 
-@pytest.mark.parametrize("architecture", gpu_code.ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture",
+    [x if x in ("sm_80", "sm_90") else pytest.param(x, marks=pytest.mark.slow) for x in gpu_code.ARCHITECTURES],
+)
 def test_adamw(architecture, monkeypatch):
     # Hopper has the tightest limit, so it takes the 16-bit weights too.
     cases = [case for case in gpu_code.CASES if case[0] == "float32" or architecture == "sm_90"]

@@ -97,6 +97,13 @@ def test_the_real_kernel_passes(on_card):
     on_card(compiled.emulated())
     with warnings.catch_warnings(action="error"):
         train({"w": (32, 512)}, "bfloat16", bits=4, weight_rounding="kahan")
+
+
+@needs.compiler
+@pytest.mark.slow
+def test_the_real_kernel_for_ragged_leaves_passes(on_card):
+    on_card(compiled.emulated())
+    with warnings.catch_warnings(action="error"):
         train({"a": (32, 200), "b": (40, 136)}, "bfloat16")
 
 
