@@ -5,7 +5,7 @@ from ._instructions import Instruction, can_prefetch, capability, instruction, p
 from ._kernel import THREADS, Access, Buffer, Edges, Kernel, Tile
 from ._lower import MAX_BLOCK, choose_tile
 from ._run import run
-from ._table import FIRST_PORT, Grid, TableKernel, fresh_outputs, output_columns, table_kernel
+from ._table import FIRST_PORT, Grid, TableKernel, column_ports, fresh_outputs, output_columns, table_kernel
 
 __all__ = [
     "FIRST_PORT",
@@ -22,6 +22,7 @@ __all__ = [
     "can_prefetch",
     "capability",
     "choose_tile",
+    "column_ports",
     "fresh_outputs",
     "instruction",
     "on_host",

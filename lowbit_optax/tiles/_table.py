@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..blocks import Layout, Op, Program
+from ..blocks import Layout, Op, Port, Program
 from ._kernel import Edges, Tile
 from ._leaves import Extent, in_table
 from ._lower import lower
@@ -54,6 +54,11 @@ class Grid(NamedTuple):
 def fresh_outputs(program: Program) -> list[int]:
     """The outputs that have a column of their own."""
     return [i for i in range(len(program.outputs)) if i not in dict(program.aliases).values()]
+
+
+def column_ports(program: Program) -> list[Port]:
+    """The port of each column from FIRST_PORT on."""
+    return [*program.inputs, *(program.outputs[i] for i in fresh_outputs(program))]
 
 
 def output_columns(program: Program) -> list[int]:

@@ -104,10 +104,9 @@ def _choose_kernels(script: Script, misalignments: bytes) -> list[tuple[tiles.Ti
     for program, layout, _, places in script.calls:
         tile = tiles.choose_tile(program, [layout], narrow=True)
         edges = tiles.Edges.of(program, tile, [layout])
-        ports = [*program.inputs, *(program.outputs[i] for i in tiles.fresh_outputs(program))]
         is_aligned = not any(
             misalignments[place.slot] % (tile.vector * port.dtype.itemsize)
-            for port, place in zip(ports, places)
+            for port, place in zip(tiles.column_ports(program), places)
             if port.kind == Kind.ELEMENT and place is not None and place.slot >= 0
         )
         # One kernel takes anything. Another would cost more to launch than it saves on a small leaf.

@@ -41,8 +41,7 @@ def _run(
     launch: triton.Launcher, tile: tiles.Tile, device: torch.device, program: Program, leaves: Sequence[Leaf]
 ) -> list[list[np.ndarray]]:
     """Runs the kernel on copies of NumPy arrays."""
-    grid, fresh = tiles.Grid.of(tile, [leaf.layout for leaf in leaves]), tiles.fresh_outputs(program)
-    ports = [*program.inputs, *(program.outputs[i] for i in fresh)]
+    grid, ports = tiles.Grid.of(tile, [leaf.layout for leaf in leaves]), tiles.column_ports(program)
     table: list[Any] = []
     tensors = []
     for extent, (layout, operands) in zip(grid.extents, leaves):

@@ -10,8 +10,9 @@ import optax
 
 from .. import _trees
 from ..formats import EXACT
+from ._handover import is_ours
 from ._moments import decode, encode
-from ._revive import is_ours, revive
+from ._revive import revive
 from ._state import Moment, QuantizedState, batch_shape, is_quantized, read_groups, write_moments
 
 

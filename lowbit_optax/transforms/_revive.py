@@ -6,14 +6,11 @@ from typing import Any
 import jax
 
 from .. import _trees
+from ._handover import is_ours
 from ._rounding import RoundWeightsState
 from ._state import QuantizedState
 
 _KINDS = {frozenset(kind._fields): kind for kind in (QuantizedState, RoundWeightsState)}
-
-
-def is_ours(node: Any) -> bool:
-    return isinstance(node, QuantizedState | RoundWeightsState)
 
 
 def revive(saved: Any, template: Any) -> Any:
