@@ -21,8 +21,8 @@ lint: .venv/dev-ready
 	$(BIN)/mypy
 
 test-core: .venv/dev-ready
-	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/distributed
-	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -q -n 2 --dist worksteal tests/distributed
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/dispatch
+	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -q -n 2 --dist worksteal tests/dispatch
 
 bench: .venv/dev-ready
 	$(BIN)/python -m benchmarks.speed

@@ -5,7 +5,7 @@
 UV ?= .venv/bin/uv
 JAX_011 = .venv-jax011
 JAX_012 = .venv-jax012
-GPU_TESTS = tests/gpu tests/test_backends.py
+GPU_TESTS = tests/backends/gpu tests/pallas tests/backends/test_backends.py
 
 # PYENV_VERSION lets pyenv's python3.12 start, and means nothing without pyenv.
 define light_environment
@@ -24,7 +24,7 @@ $(JAX_012)/ready: pyproject.toml gpu.mk | $(UV)
 test-gpu-kernels: $(JAX_011)/ready $(JAX_012)/ready
 	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS) \
 		-k 'not (test_backends and cpu)'
-	JAX_PLATFORMS=cpu $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS) tests/test_memory.py \
+	JAX_PLATFORMS=cpu $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS) tests/transforms/test_memory.py \
 		-k 'not (test_backends and pallas)'
 
 bench-gpu-code: $(JAX_011)/ready
@@ -64,5 +64,5 @@ gpu-check:
 # gpu-check on the CPU and on tiny arrays, with Triton's interpreter in place of the card. FlashOptim needs a real one.
 gpu-rehearsal: .venv/dev-ready gpu-wheels
 	JAX_PLATFORMS=cpu $(MAKE) gpu-check GPU_PLATFORM=cpu GPU_WORKERS=2 GPU_TEST_SECONDS=900 GPU_PYTHON=$(BIN)/python \
-		DEMO_ARGS='--steps 10' GPU_TESTS=tests/gpu/test_trial.py GPU_TORCH_TESTS='tests/torch/test_tr*.py' \
+		DEMO_ARGS='--steps 10' GPU_TESTS=tests/pallas/test_trial.py GPU_TORCH_TESTS='tests/torch/test_tr*.py' \
 		GPU_BENCH_ARGS='--tiny --seconds 900 --models llama-7b small --only torch lowbit-torch optax default xla bitsandbytes torchao'

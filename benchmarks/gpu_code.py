@@ -13,7 +13,7 @@ import jax
 
 import lowbit_optax as lowbit
 from benchmarks import gpu_offline
-from lowbit_optax.tiles import THREADS
+from lowbit_optax.backends.tiles import THREADS
 
 # For each element. An H100 issues about 80 while it moves the 8 bytes of the leanest case.
 MOST_INSTRUCTIONS = {"sm_80": 100, "sm_89": 100, "sm_90": 80, "sm_100": 80}

@@ -8,7 +8,7 @@ import torch
 
 import lowbit_optax.torch as lowbit
 from benchmarks.speed_shapes import MODELS
-from lowbit_optax.torch import _kernels
+from lowbit_optax.torch.launch import _kernels
 
 
 def milliseconds(kind: type, shapes: list, **options) -> float:

@@ -3,8 +3,7 @@
 import importlib
 from types import ModuleType
 
-from ._advise import Advice, advise
-from ._summary import Summary, summary
+from .reports import Advice, Summary, advise, summary
 from .transforms import (
     QuantizedState,
     RoundWeightsState,

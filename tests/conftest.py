@@ -3,7 +3,7 @@ import collections
 import jax
 import pytest
 
-from tests.gpu import needs
+from tests.backends.gpu import needs
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,4 @@
-"""Flax linen, Flax NNX and Equinox. Their sharded examples run in tests/distributed."""
+"""Flax linen, Flax NNX and Equinox. Their sharded examples run in tests/dispatch."""
 
 import chex
 import equinox as eqx

@@ -15,7 +15,7 @@ from ._program import (
     apply,
     identity,
 )
-from ._rows import without_rows
+from ._rows import BackEnd, without_rows
 from ._scalars import hoist_scalars
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "FOLDED_ROWS",
     "REDUCTIONS",
     "TRANSCENDENTAL",
+    "BackEnd",
     "Kind",
     "Layout",
     "Leaf",

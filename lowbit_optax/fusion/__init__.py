@@ -6,12 +6,11 @@ from ._graph import Graph, Node
 from ._markers import Encoded, decode, encode, flat_index, move, noise, straight_through
 from ._regions import SMALL
 from ._schedule import Launch, Member, Memory, Schedule, schedule
-from ._translate import Builder, is_elementwise
+from ._translate import ProgramBuilder, is_elementwise
 from ._widen import in_float32
 
 __all__ = [
     "SMALL",
-    "Builder",
     "Encoded",
     "Executor",
     "Graph",
@@ -19,6 +18,7 @@ __all__ = [
     "Member",
     "Memory",
     "Node",
+    "ProgramBuilder",
     "Schedule",
     "decode",
     "encode",

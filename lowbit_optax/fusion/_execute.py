@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._dispatch import launch
 from ..blocks import REDUCTIONS, Layout, Leaf, Port
+from ..dispatch import launch
 from ._graph import Graph, Node
 from ._markers import IN_XLA
 from ._schedule import Launch, Member, Schedule

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from .._shards import may_be_split
+from ..backends.cpu import is_computed, waits
+from ..dispatch import is_on_one_cpu
 from ._execute import Executor
 from ._graph import Graph
-from ._readers import is_computed, waits
 from ._schedule import Memory, schedule
 from ._snapshot import snapshot
 
@@ -47,7 +47,7 @@ def fuse(function: Callable[..., Any], *, takes_gradients: bool = False) -> Call
         }
         computed = {value: x for value, x in zip(graph.inputs, arrays) if is_computed(x)}
         memory = Memory(frozenset(spare))
-        if jax.default_backend() == "cpu" and not may_be_split(arrays):  # Other compilers need no such help.
+        if is_on_one_cpu(arrays):  # Other compilers need no such help.
             memory = Memory(memory.spare, tuple(waits(spare, computed).items()), in_turn=not computed, in_kernels=True)
         return structure.unflatten(_run(graph, memory, [*arrays, *graph.captured.values()], graph.numbers))
 

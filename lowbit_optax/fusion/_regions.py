@@ -19,7 +19,7 @@ class Time(NamedTuple):
     passes: int = 0
 
 
-class Setting(NamedTuple):
+class Target(NamedTuple):
     """What a region's kernels run on."""
 
     layout: Layout
@@ -35,7 +35,7 @@ class Regions:
     A reduced value that owes nothing to the state, as in a gradient's norm, then gets a region to itself.
 
     Attributes:
-        settings: For each region, what it runs on.
+        targets: For each region, what it runs on.
         lone: The regions of such reduced values, by value.
         times: For each node, when it can run.
         elementwise: For each node, whether a block program can compute it.
@@ -44,14 +44,14 @@ class Regions:
 
     def __init__(self, graph: Graph, in_kernels: bool) -> None:
         self.graph, self.in_kernels = graph, in_kernels
-        self.settings = {
-            position: Setting(node.params["layout"], node.params["implementation"])
+        self.targets = {
+            position: Target(node.params["layout"], node.params["implementation"])
             for position, node in enumerate(graph.nodes)
             if node.primitive in (decode_p, encode_p)
         }
         self.lone: dict[int, int] = {}
-        quantized = [i for i in self.settings if graph.nodes[i].primitive is decode_p and _is_quantized(graph.nodes[i])]
-        self._by_shape = {self.settings[i].layout.shape: self.settings[i] for i in quantized if in_kernels}
+        quantized = [i for i in self.targets if graph.nodes[i].primitive is decode_p and _is_quantized(graph.nodes[i])]
+        self._by_shape = {self.targets[i].layout.shape: self.targets[i] for i in quantized if in_kernels}
         self.times: list[Time] = []
         self.elementwise = [is_elementwise(graph, node, in_kernels) for node in graph.nodes]
         self.coded: set[int] = set()
@@ -81,7 +81,7 @@ class Regions:
         """If `node` is a reduction that the region's kernel can begin, the port for the terms that XLA is left with."""
         if node.name not in REDUCTIONS or self.is_encoded(node.inputs[0]):
             return None
-        layout = self.settings[region].layout
+        layout = self.targets[region].layout
         kept = set(range(len(layout.shape))) - set(node.params["axes"])
         if self.graph.avals[node.inputs[0]].dtype != F32 or (kept and not self.in_kernels):
             return None
@@ -107,10 +107,10 @@ class Regions:
                 self.coded.update(node.outputs)
 
     def _lone_region(self, node: Node, value: int) -> int | None:
-        region, setting = self.graph.producers.get(value), self._by_shape.get(self.graph.avals[value].shape)
-        if region is None or not self.elementwise[region] or setting is None or setting.layout.size < SMALL:
+        region, target = self.graph.producers.get(value), self._by_shape.get(self.graph.avals[value].shape)
+        if region is None or not self.elementwise[region] or target is None or target.layout.size < SMALL:
             return None
-        self.settings[region] = setting
+        self.targets[region] = target
         return self.lone.setdefault(value, region) if self.terms(node, region) else None
 
     def _join(self, position: int, node: Node, encodings: int) -> int | None:
@@ -125,11 +125,11 @@ class Regions:
             other = None if self.is_encoded(value) else self.of(value)
             if other is None or other == region or self.times[other].encodings != encodings:
                 continue
-            if node.primitive is not encode_p and self.settings[other].layout.shape != shape:
+            if node.primitive is not encode_p and self.targets[other].layout.shape != shape:
                 continue
             if region is None:
                 region = other
-            elif self.settings[region] == self.settings[other]:
+            elif self.targets[region] == self.targets[other]:
                 self._merged[region], region = other, other
         return region
 

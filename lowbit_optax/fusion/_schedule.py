@@ -16,7 +16,7 @@ from ..blocks import REDUCTIONS, Kind, Layout, Port, Program
 from ._graph import Graph, Node
 from ._markers import decode_p, encode_p, move_p, noise_p
 from ._regions import SMALL, Regions, Time
-from ._translate import Builder
+from ._translate import ProgramBuilder
 
 # Leaves under SMALL elements share launches. A large one goes alone, so that its gradient can be freed at once.
 GROUP = 32
@@ -96,10 +96,10 @@ def _with_waits(steps: Iterable[Node | Launch], memory: Memory) -> Iterable[Node
 
 
 @dataclasses.dataclass
-class _Kernel:
+class _Pass:
     """The values that one pass over a region gives."""
 
-    builder: Builder = dataclasses.field(default_factory=Builder)
+    builder: ProgramBuilder = dataclasses.field(default_factory=ProgramBuilder)
     ops: dict[int, int] = dataclasses.field(default_factory=dict)
     results: dict[int, tuple[int, Port]] = dataclasses.field(default_factory=dict)
 
@@ -118,7 +118,7 @@ class _Scheduler:
         self.before_stash = {after: before for before, after in self.stashed.items()}
         after_fetch = {before: after for after, before in self.fetched.items()}
         self.replaces = {self.before_stash.get(new, new): after_fetch.get(old, old) for new, old in replaces.items()}
-        self.kernels: dict[tuple[int, Time], _Kernel] = collections.defaultdict(_Kernel)
+        self.kernels: dict[tuple[int, Time], _Pass] = collections.defaultdict(_Pass)
         self.in_xla: set[int] = set()
         self.last: dict[int, Time] = {}
         self.wanted: list[int] = []
@@ -183,11 +183,11 @@ class _Scheduler:
                 Port(Kind.ELEMENT, self.graph.avals[value].dtype),
             )
 
-    def _compute(self, kernel: _Kernel, region: int, value: int) -> int:
+    def _compute(self, kernel: _Pass, region: int, value: int) -> int:
         self._translate(kernel, region, [self.graph.producers[value]])
         return kernel.ops[value]
 
-    def _translate(self, kernel: _Kernel, region: int, roots: list[int]) -> None:
+    def _translate(self, kernel: _Pass, region: int, roots: list[int]) -> None:
         """Adds the nodes at `roots` to the kernel, with all the elementwise nodes that lead to them."""
         graph, cone = self.graph, set()
         while roots:
@@ -204,10 +204,10 @@ class _Scheduler:
             return False
         if (source := self.regions.of(value)) is not None:
             return source == region
-        is_whole = self.graph.avals[value].shape == self.regions.settings[region].layout.shape
+        is_whole = self.graph.avals[value].shape == self.regions.targets[region].layout.shape
         return is_whole and self.regions.elementwise[self.graph.producers[value]]
 
-    def _operand(self, kernel: _Kernel, region: int, value: int, port: Port | None) -> int:
+    def _operand(self, kernel: _Pass, region: int, value: int, port: Port | None) -> int:
         dtype = self.graph.avals[value].dtype
         if port is None and self._is_inside(region, value):
             return kernel.ops[value]
@@ -216,13 +216,13 @@ class _Scheduler:
         if port is None and value in self.graph.literals:
             return kernel.builder.constant(self.graph.literals[value], dtype)
         self.wanted.append(self.fetched.get(value, value))
-        layout = self.regions.settings[region].layout
+        layout = self.regions.targets[region].layout
         return kernel.builder.input(port or _input_port(self.graph.avals[value], layout), value)
 
     def _launches(self) -> Iterable[tuple[Time, Launch]]:
         groups: dict[tuple[Any, ...], list[Member]] = collections.defaultdict(list)
         for (region, time), kernel in self.kernels.items():
-            (layout, implementation), is_last = self.regions.settings[region], time == self.last.get(region)
+            (layout, implementation), is_last = self.regions.targets[region], time == self.last.get(region)
             results = [(*result, self.replaces.get(v) if is_last else None) for v, result in kernel.results.items()]
             program, inputs = kernel.builder.finish(layout.block, results)
             # Offloaded leaves go one at a time, to bound what the device holds.

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._dispatch import STRAIGHT_THROUGH
 from ..blocks import ELEMENTWISE, REDUCTIONS, Kind, Op, Port, Program
+from ..dispatch import STRAIGHT_THROUGH
 from ..formats import Codec, dither
 from ._graph import Graph, Node
 from ._markers import Encoded, decode_p, encode_p, index_p, noise_p, through_p
@@ -64,7 +64,7 @@ def _is_clamped(graph: Graph, value: int) -> bool:
     return all(bound is not None and -128 <= bound <= 127 for bound in bounds)
 
 
-class Builder:
+class ProgramBuilder:
     """Collects operations, each once, and finishes them as a program."""
 
     def __init__(self) -> None:

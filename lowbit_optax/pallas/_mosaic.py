@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ..backends.tiles import Kernel, Tile, can_prefetch, instruction
 from ..blocks import REDUCTIONS, Kind, Op, apply
-from ..tiles import Kernel, Tile, can_prefetch, instruction
 from . import _ptx
 from ._spans import Spans
 

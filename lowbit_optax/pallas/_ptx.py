@@ -17,8 +17,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import llvm
 
+from ..backends.tiles import Instruction, prefetches
 from ..blocks import Op
-from ..tiles import Instruction, prefetches
 
 Fragments = Any  # An mgpu.FragmentedArray in a tiled layout: one thread's registers.
 

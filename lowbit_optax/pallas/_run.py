@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 from jax.extend.backend import get_default_device
 
-from .. import tiles
+from ..backends import tiles
 from ..blocks import Leaf, Program, UnsupportedError
 
 _OLDEST_JAX = (0, 11, 2)

@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from ..backends.tiles import Access, Buffer, Kernel
 from ..blocks import Kind, Op
-from ..tiles import Access, Buffer, Kernel
 
 
 class Spans:

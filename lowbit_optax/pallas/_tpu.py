@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from .. import xla
+from ..backends import xla
 from ..blocks import REDUCTIONS, Kind, Layout, Leaf, Port, Program, apply
 
 _BLOCKS = 256  # To a grid step. Their scales lie along the 128 lanes, where they need no padding.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .. import _trees
+from .. import trees
 from ._expressions import Algebra, Expression
 
 _COPIES = {"copy", "copy_p", "pvary", "stop_gradient", "sharding_constraint", "reshard", "reshape", "squeeze", "name"}
@@ -43,7 +43,7 @@ def read(function: Callable[..., Any], *args: Any, state: int | None = None) -> 
 
     def with_arrays(arrays: Sequence[Any]) -> Any:
         replaced = dict(zip(positions, arrays))
-        return _trees.with_leaves(args, [replaced.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return trees.with_leaves(args, [replaced.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     arrays = [leaves[i] for i in positions]
     jaxpr, shapes = jax.make_jaxpr(lambda *arrays: function(*with_arrays(arrays)), return_shape=True)(*arrays)
@@ -53,10 +53,10 @@ def read(function: Callable[..., Any], *args: Any, state: int | None = None) -> 
     outputs = reader.call(jaxpr, inputs)
     return Reading(
         with_arrays(inputs),
-        _trees.with_leaves(shapes, outputs),
-        _trees.with_leaves(shapes, jaxpr.out_avals),
+        trees.with_leaves(shapes, outputs),
+        trees.with_leaves(shapes, jaxpr.out_avals),
         list(reader.made.values()),
-        lambda: _trees.with_leaves(shapes, core.jaxpr_as_fun(jaxpr)(*arrays)),
+        lambda: trees.with_leaves(shapes, core.jaxpr_as_fun(jaxpr)(*arrays)),
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from .. import _trees
+from .. import trees
 from ._expressions import Expression
 from ._idle import Clocks, is_idle
 from ._partners import bounds
@@ -55,7 +55,7 @@ def find_roles(update: Reading, starts: Mapping[str, float | None]) -> dict[str,
 
     `update` is of a function from the gradients, the state and the parameters to the updates and the new state.
     """
-    old = _trees.by_name(update.inputs[1])
+    old = trees.by_name(update.inputs[1])
     after = dict(zip(old, jax.tree.leaves(update.outputs[1]), strict=True))
     places = {old[place]: place for place in starts}
     new = {state: after[place] for state, place in places.items()}
@@ -92,7 +92,7 @@ class _Facts:
         self, update: Reading, successors: Mapping[Expression, Expression], starts: Mapping[Expression, float | None]
     ) -> None:
         self.successors = successors
-        self.paths = {x: path for path, x in _trees.by_name(update.inputs[0]).items()}
+        self.paths = {x: path for path, x in trees.by_name(update.inputs[0]).items()}
         self.positive = never_negative(successors, starts)
         self.rooted, self.fragile = under_roots(update.steps, successors.keys(), self.positive)
 

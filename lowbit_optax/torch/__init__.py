@@ -3,11 +3,23 @@
 import os
 
 from ._carry import state_to_jax
-from ._embedding import StableEmbedding
-from ._optimizers import LAMB, LARS, SGD, Adagrad, Adam, AdamW, AdEMAMix, AnyPrecisionAdamW, Lion, Muon, RMSprop
-from ._peers import load
 from ._trainer import for_trainer
-from ._wrapper import Optimizer
+from .optimizers._embedding import StableEmbedding
+from .optimizers._optimizers import (
+    LAMB,
+    LARS,
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    AdEMAMix,
+    AnyPrecisionAdamW,
+    Lion,
+    Muon,
+    RMSprop,
+)
+from .optimizers._wrapper import Optimizer
+from .peers._read import load
 
 # JAX reads this when it first meets a GPU. By default it would take three quarters of the memory from torch.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -9,12 +9,12 @@ import numpy as np
 import optax
 import torch
 
-from .. import _trees
+from .. import trees
 from ..transforms import dequantize, import_state
-from . import _peers
-from ._base import Group, naming, saved_parts
-from ._saved import COUNTS, RESIDUAL, STEP, Values
 from ._tensors import to_jax, whole
+from .optimizers._base import Group, naming, saved_parts
+from .peers import _read as _peers
+from .state._saved import COUNTS, RESIDUAL, STEP, Values
 
 # The fields of Optax's states that each of torch's names may mean.
 _FIELDS = {
@@ -57,7 +57,7 @@ def state_to_jax(
     weights = dict(named_parameters)
     params = convert({name: _copied(whole(weight)) for name, weight in weights.items()})
     blank = dequantize(tx.init(params))
-    arrays, paths = _trees.by_name(blank), _trees.by_name(params)
+    arrays, paths = trees.by_name(blank), trees.by_name(params)
     places = {place: found for place in arrays if (found := _owner(place, paths))}
     fields = {field for field, _ in places.values()}
     lone = [name for name, meanings in _FIELDS.items() if fields == {meanings[0]}][:1]
@@ -76,13 +76,13 @@ def state_to_jax(
                 raise ValueError(f"The state of {name!r} does not fit. {moment!r} is missing.")
         by_name = {name: _copied(values[name][moment]) for name in values}
         by_name |= {name: jnp.zeros(weights[name].shape, np.float32) for name in weights.keys() - values.keys()}
-        by_path = _trees.by_name(convert({name: by_name[name] for name in weights}))
+        by_path = trees.by_name(convert({name: by_name[name] for name in weights}))
         arrays |= {place: by_path[path] for place, (kept, path) in places.items() if kept == field}
     step = max((int(found.get(STEP, 0)) for found in values.values()), default=0)
     for place in arrays.keys() - places.keys():
         if place.rpartition("/")[2].startswith("count"):
             arrays[place] = jnp.full_like(arrays[place], step)
-    return import_state(tx, _trees.with_leaves(blank, arrays.values()), params)
+    return import_state(tx, trees.with_leaves(blank, arrays.values()), params)
 
 
 def _states(state_dict: Mapping[str, Any], weights: dict[str, torch.Tensor]) -> Iterable[tuple[str, Any, Group]]:
@@ -112,7 +112,7 @@ def _as_in_optax(values: Values, group: Group) -> Values:
 def _owner(place: str, paths: Mapping[str, Any]) -> tuple[str, str] | None:
     """The field and the parameter's path that a place in an Optax state is made of, if it follows a parameter."""
     parts = place.split("/")
-    cuts = ((parts[cut - 1], "/".join(parts[cut:]) or _trees.ROOT) for cut in range(1, len(parts) + 1))
+    cuts = ((parts[cut - 1], "/".join(parts[cut:]) or trees.ROOT) for cut in range(1, len(parts) + 1))
     return next((pair for pair in cuts if pair[1] in paths), None)
 
 

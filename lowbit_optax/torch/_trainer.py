@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._optimizers import AdamW
+from .optimizers._optimizers import AdamW
 
 
 def for_trainer(args: Any, optimizer: type = AdamW, **arguments: Any) -> tuple[type, dict[str, Any]]:
@@ -17,7 +17,7 @@ def for_trainer(args: Any, optimizer: type = AdamW, **arguments: Any) -> tuple[t
     Args:
         args: The `TrainingArguments`. They are read when Trainer makes the optimizer.
         optimizer: One of this package's classes.
-        **arguments: Options, and arguments of `optimizer`, which win over `args`.
+        **arguments: Config, and arguments of `optimizer`, which win over `args`.
 
     Example:
         `Trainer(model, args, optimizer_cls_and_kwargs=lowbit.for_trainer(args, bits=4, full_precision="*wte*"))`

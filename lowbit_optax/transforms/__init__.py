@@ -22,7 +22,7 @@ from ._optimizers import (
     sgd,
     trace,
 )
-from ._options import STABLE_EMBEDDING, WIDTHS, Options, by_path
+from ._options import STABLE_EMBEDDING, WIDTHS, Bits, Config, Options, WeightRounding, Width, by_path
 from ._quantize import quantize
 from ._rounding import RoundWeightsState, residual_unit, round_weights
 from ._shardings import state_shardings
@@ -32,11 +32,15 @@ from ._step import step
 __all__ = [
     "STABLE_EMBEDDING",
     "WIDTHS",
+    "Bits",
+    "Config",
     "Moment",
     "Options",
     "QuantizedState",
     "RoundWeightsState",
     "Storage",
+    "WeightRounding",
+    "Width",
     "adagrad",
     "adam",
     "adamw",

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 from ._named import with_options
-from ._options import Options
+from ._options import Config
 from ._quantize import wrap
 from ._rounding import HALVES, Rounding
 
@@ -51,7 +51,7 @@ def _anyprecision_adamw(
     if use_kahan_summation and options.get("weight_rounding", "kahan") != "kahan":
         raise ValueError("use_kahan_summation=True is a weight_rounding of its own. Give only one of them.")
     bits: Any = 32 if momentum == variance == "float32" else {"mu": _WIDTHS[momentum], "nu": _WIDTHS[variance]}
-    chosen = Options(bits=bits, **options)
+    chosen = Config(bits=bits, **options)
     if use_kahan_summation:
         rounding = Rounding("kahan", chosen.offload, jnp.dtype(compensation), (*HALVES, np.dtype(np.float32)))
     else:

@@ -12,7 +12,7 @@ import jax
 import optax
 import optax.contrib
 
-from .. import _trees, fusion
+from .. import fusion, trees
 from ._halves import is_half
 from ._handover import Handover, is_ours
 
@@ -90,11 +90,11 @@ def _try_the_rest(chain: Mapping[str, Any], paths: Sequence[str]) -> tuple[list[
 
     updates = params if isinstance(params, optax.LookaheadParams) else chain["updates"]
     graph, _, structure = fusion.trace(run)(updates)
-    before = dict(zip(_trees.by_name(updates), graph.inputs))
-    after = _trees.by_name(structure.unflatten(graph.outputs))
+    before = dict(zip(trees.by_name(updates), graph.inputs))
+    after = trees.by_name(structure.unflatten(graph.outputs))
     changed = {path for path, value in after.items() if value != before.get(path) and graph.fill(value) != 0}
     taken = {path for rounding, group in handover.requests if rounding.is_final for path in group}
     # Inside a wrapper that renames the weights, a path may stand for any of them.
-    halves = {path for path, weight in _trees.by_name(params).items() if is_half(weight)}
+    halves = {path for path, weight in trees.by_name(params).items() if is_half(weight)}
     meanings = {path: {path} if path in before else halves for path in paths}
     return [path for path in paths if meanings[path] & changed], [path for path in paths if meanings[path] <= taken]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _trees
+from .. import trees
 from ..formats import EXACT
 from ..formats.catalog import signed_formats
 from ..roles import Role
@@ -15,8 +15,8 @@ from ._survey import like_gradients
 
 
 def check_gradients(moments: Mapping[str, list[Moment]], grads: Any, params: Any, in_shard_map: bool) -> None:
-    gradients = _trees.by_name(grads)
-    weights = {} if params is None else _trees.by_name(like_gradients(params))
+    gradients = trees.by_name(grads)
+    weights = {} if params is None else trees.by_name(like_gradients(params))
     for path, group in moments.items():
         if path not in gradients and path != SHARED:
             raise ValueError(f"There is no gradient for {path!r}. The gradients must be a tree like the parameters.")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .. import _trees
+from .. import trees
 from ..formats import EXACT
 from ._handover import is_ours
 from ._moments import decode, encode
@@ -31,10 +31,10 @@ def dequantize(state: Any) -> Any:
 def _dequantize(state: QuantizedState) -> Any:
     if batch_shape(state):
         return jax.vmap(_dequantize)(state)
-    values = _trees.by_name(state.inner)
+    values = trees.by_name(state.inner)
     for moments in read_groups(state):
         values |= decode(moments)
-    return _trees.with_leaves(state.inner, values.values())
+    return trees.with_leaves(state.inner, values.values())
 
 
 def import_state(tx: optax.GradientTransformation, optax_state: Any, params: Any) -> Any:
@@ -62,7 +62,7 @@ def import_state(tx: optax.GradientTransformation, optax_state: Any, params: Any
         sources = structure.flatten_up_to(revive(optax_state, template))
     except ValueError as error:
         raise ValueError(f"The state to import is not from the optimizer that tx wraps: {error}") from None
-    return structure.unflatten(_import(_trees.name(keys), node, source) for (keys, node), source in zip(nodes, sources))
+    return structure.unflatten(_import(trees.name(keys), node, source) for (keys, node), source in zip(nodes, sources))
 
 
 def _import(path: str, template: Any, source: Any) -> Any:
@@ -70,15 +70,15 @@ def _import(path: str, template: Any, source: Any) -> Any:
         return _like(path, template, dequantize(source))
     if is_ours(source):
         template = template._replace(dither_step=jnp.array(source.dither_step))
-        if _trees.by_name(source.residuals).keys() == _trees.by_name(template.residuals).keys():
+        if trees.by_name(source.residuals).keys() == trees.by_name(template.residuals).keys():
             residuals = map(_placed, jax.tree.leaves(template.residuals), jax.tree.leaves(source.residuals))
-            template = template._replace(residuals=_trees.with_leaves(template.residuals, residuals))
+            template = template._replace(residuals=trees.with_leaves(template.residuals, residuals))
     return _import_moments(template, source) if is_quantized(template) else template
 
 
 def _import_moments(template: QuantizedState, source: Any) -> QuantizedState:
     stored = {m.place: group for group in read_groups(source) for m in group} if is_quantized(source) else {}
-    given, blank = _trees.by_name(source.inner if is_quantized(source) else source), _trees.by_name(template.inner)
+    given, blank = trees.by_name(source.inner if is_quantized(source) else source), trees.by_name(template.inner)
     for place in sorted(given.keys() ^ blank.keys()):
         fault = "has no" if place in blank else "has no use in tx for its"
         raise ValueError(f"The state to import {fault} {place!r}. It must come from the optimizer that tx wraps.")
@@ -107,7 +107,7 @@ def _import_moments(template: QuantizedState, source: Any) -> QuantizedState:
     done = {moment.place for moment in moments}
     values = in_float32(blank.keys() - done)
     rest = [array if place in done else _like(place, array, values[place]) for place, array in blank.items()]
-    return write_moments(template, _trees.with_leaves(template.inner, rest), moments)
+    return write_moments(template, trees.with_leaves(template.inner, rest), moments)
 
 
 def _like(path: str, template: Any, array: Any) -> Any:

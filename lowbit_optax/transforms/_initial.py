@@ -8,29 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .. import _trees
+from .. import trees
 from ..formats import EXACT
 from ._moments import encode, layout_of
-from ._options import Options
+from ._options import Config
 from ._placement import full
 from ._plan import Plan
 from ._state import Moment, QuantizedState, grouped
 from ._survey import like_gradients, widen
 
 
-def initial_state(inner: optax.GradientTransformation, plan: Plan, options: Options, params: Any) -> QuantizedState:
-    weights = _trees.by_name(like_gradients(params))
-    types = _trees.by_name(plan.inner)
+def initial_state(inner: optax.GradientTransformation, plan: Plan, options: Config, params: Any) -> QuantizedState:
+    weights = trees.by_name(like_gradients(params))
+    types = trees.by_name(plan.inner)
     filled = {m.place for m in plan.moments if plan.fills[m.place] is not None}
 
     @jax.jit  # Compiling drops the arrays that are not asked for.
     def others(arrays: dict[str, Any]) -> dict[str, Any]:
-        tree = _trees.with_leaves(params, (_trees.by_name(params) | arrays).values())
-        state = _trees.by_name(inner.init(widen(tree)))
+        tree = trees.with_leaves(params, (trees.by_name(params) | arrays).values())
+        state = trees.by_name(inner.init(widen(tree)))
         return {place: jnp.array(x, types[place].dtype) for place, x in state.items() if place not in filled}
 
-    values = others({path: x for path, x in _trees.by_name(params).items() if isinstance(x, jax.Array | np.ndarray)})
-    boxes = dict(zip(types, (box for _, box in _trees.entries(plan.inner))))
+    values = others({path: x for path, x in trees.by_name(params).items() if isinstance(x, jax.Array | np.ndarray)})
+    boxes = dict(zip(types, (box for _, box in trees.entries(plan.inner))))
     scales: dict[str, Any] = collections.defaultdict(lambda: collections.defaultdict(dict))
     for group in grouped(plan.moments):
         path, type = group[0].path, types[group[0].place]
@@ -38,15 +38,15 @@ def initial_state(inner: optax.GradientTransformation, plan: Plan, options: Opti
         for moment in _initial_moments(group, like, plan.fills, values):
             arrays = jax.device_put(moment.arrays, jax.memory.Space.Host) if options.offload else moment.arrays
             values[moment.place], *rest = arrays
-            rest = [_trees.rebox(boxes[moment.place], array) for array in rest]
+            rest = [trees.rebox(boxes[moment.place], array) for array in rest]
             entry = {str(i): x for i, x in enumerate(rest)} if len(rest) > 1 else rest[0] if rest else None
             scales[moment.name][moment.storage.key][path] = entry
 
     leaves = iter(values[place] for place in types)
     state = jax.tree.map(
-        lambda node: _trees.rebox(node, next(leaves)) if jax.tree.leaves(node) else node,
+        lambda node: trees.rebox(node, next(leaves)) if jax.tree.leaves(node) else node,
         plan.inner,
-        is_leaf=_trees.is_box,
+        is_leaf=trees.is_box,
     )
     return QuantizedState(jnp.zeros((), np.uint32), state, {name: dict(groups) for name, groups in scales.items()}, {})
 

@@ -13,7 +13,7 @@ from ..blocks import Layout
 from ..formats import Codec
 from ..formats.catalog import for_any_decay
 from ..formats.whole import WHOLE
-from ._options import Options
+from ._options import Config
 from ._state import Moment
 
 
@@ -23,7 +23,7 @@ def salt(path: str) -> int:
 
 
 def layout_of(moments: Sequence[Moment]) -> Layout:
-    return Layout.of(moments[0].storage.shape, max(moment.storage.block for moment in moments) or Options.block_size)
+    return Layout.of(moments[0].storage.shape, max(moment.storage.block for moment in moments) or Config.block_size)
 
 
 def on_device(array: Any, offloaded: bool) -> jax.Array:
@@ -43,7 +43,7 @@ def encode(moments: list[Moment], values: dict[str, Any], step: Any) -> list[Mom
 @fusion.fuse
 def _encode(moments: list[Moment], values: dict[str, Any], step: Any) -> list[Moment]:
     shape = values[moments[0].place].shape
-    return Parameter(moments, Options(), shape if jax.sharding.get_abstract_mesh().manual_axes else None).store(
+    return Parameter(moments, Config(), shape if jax.sharding.get_abstract_mesh().manual_axes else None).store(
         values, step
     )
 
@@ -51,7 +51,7 @@ def _encode(moments: list[Moment], values: dict[str, Any], step: Any) -> list[Mo
 @fusion.fuse
 def decode(moments: list[Moment]) -> dict[str, jax.Array]:
     """One parameter's moments in float32, by path in the wrapped optimizer's state."""
-    return Parameter(moments, Options()).load()
+    return Parameter(moments, Config()).load()
 
 
 @dataclasses.dataclass
@@ -64,7 +64,7 @@ class Parameter:
     """
 
     moments: Sequence[Moment]
-    options: Options
+    options: Config
     shard: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from ._options import Options
+from ._options import Config
 from ._quantize import wrap
 from ._rounding import Rounding, is_half
 
 Factory = Callable[..., optax.GradientTransformationExtraArgs]
-_OPTIONS = {field.name: field.default for field in dataclasses.fields(Options)}
+_OPTIONS = {field.name: field.default for field in dataclasses.fields(Config)}
 _REPLACED_BY_BITS = ("mu_dtype", "accumulator_dtype")
 
 
@@ -26,7 +26,7 @@ def named(rule: Callable[..., optax.GradientTransformation], *, complete: bool) 
             raise TypeError(
                 f"{name} is not a whole optimizer and cannot round weights. End the chain with round_weights."
             )
-        chosen = Options(**options)
+        chosen = Config(**options)
         rounding = Rounding.of(chosen.weight_rounding, chosen.offload, complete=complete)
         return wrap(rule(**arguments), chosen, rounding, rule(**arguments | initial) if initial else None)
 

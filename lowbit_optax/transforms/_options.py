@@ -5,23 +5,57 @@ import difflib
 import fnmatch
 import numbers
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 import jax
 import numpy as np
 import optax
 
-from .. import _trees
-from .._backends import IMPLEMENTATIONS
+from .. import trees
+from ..dispatch import Implementation
+from ..trees import PyTree
 from ._state import SHARED
 
-Width = int | str
-Label = Width | Mapping[str, Width]
+Width: TypeAlias = Literal[2, 4, 8, 16, 32, "fp8", "bfloat16", "rank1", "factored"]
+Label: TypeAlias = Width | Mapping[str, Width]
+Bits: TypeAlias = Label | Callable[[PyTree], PyTree]
+WeightRounding: TypeAlias = Literal["stochastic", "kahan", "residual8", "nearest"]
 
-WIDTHS = (2, 4, 8, 16, 32, "fp8", "bfloat16", "rank1", "factored")
-ROUNDINGS = ("stochastic", "kahan", "residual8", "nearest")
+WIDTHS: tuple[Width, ...] = get_args(Width)
+ROUNDINGS: tuple[WeightRounding, ...] = get_args(WeightRounding)
 STABLE_EMBEDDING = "stable_embedding"  # A parameter of this name keeps its state in 32 bits.
-_DEFAULT_WIDTH = 8
+_DEFAULT_WIDTH: Width = 8
+
+
+class StorageOptions(TypedDict, total=False):
+    """The options that do not name a format. `quantize` says what each means."""
+
+    full_precision: str | Collection[str] | PyTree
+    min_size: int
+    block_size: int
+    offload: bool
+    implementation: Implementation | None
+
+
+class StateOptions(StorageOptions, total=False):
+    """The options of a building block, which cannot round weights."""
+
+    bits: Bits
+
+
+class Options(StateOptions, total=False):
+    """The options of `quantize` and of every optimizer, to annotate a dictionary of them.
+
+    Args:
+        **options: See `quantize`.
+
+    Example:
+        >>> import lowbit_optax as lowbit
+        >>> options: lowbit.Options = {"bits": 4, "full_precision": "*embed*"}
+        >>> tx = lowbit.adamw(1e-3, **options)
+    """
+
+    weight_rounding: WeightRounding | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +72,16 @@ class Request:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """See `quantize`."""
+class Config:
+    """`Options`, checked and with their defaults."""
 
-    bits: Label | Callable[[Any], Any] = _DEFAULT_WIDTH
-    full_precision: Any = None
+    bits: Bits = _DEFAULT_WIDTH
+    full_precision: PyTree = None
     min_size: int = 4096
     block_size: int = 128
     offload: bool = False
-    weight_rounding: str | None = None
-    implementation: str | None = None
+    weight_rounding: WeightRounding | None = None
+    implementation: Implementation | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.bits):
@@ -58,12 +92,12 @@ class Options:
             raise ValueError(f"block_size must be a multiple of 8 from 8 to 4096, not {self.block_size!r}.")
         check_choice("offload", self.offload, (False, True))
         check_choice("weight_rounding", self.weight_rounding, (*ROUNDINGS, None))
-        check_choice("implementation", self.implementation, (*IMPLEMENTATIONS, None))
+        check_choice("implementation", self.implementation, (*get_args(Implementation), None))
 
     def requests(self, params: Any, sizes: Mapping[str, int]) -> dict[str, Request]:
         """The request for each path in `sizes`, which counts the elements of whole arrays."""
         # Rules see the same bare shapes in `init` and in `update`, whatever Flax has wrapped them in.
-        tree = jax.tree.map(_shape_of, _trees.unbox(params))
+        tree = jax.tree.map(_shape_of, trees.unbox(params))
         labels = _spread(self.bits(tree), tree, "bits") if callable(self.bits) else {}
         exact = self._full_precision(tree)
 
@@ -78,7 +112,7 @@ class Options:
             return Request(label, next((reason for reason in reasons if reasons[reason]), ""))
 
         def shared(size: int) -> Request:
-            first, *others = (request(path, size) for path in _trees.by_name(tree))
+            first, *others = (request(path, size) for path in trees.by_name(tree))
             return first if all(other == first for other in others) else Request(first.label, "shared")
 
         return {path: shared(size) if path == SHARED else request(path, size) for path, size in sizes.items()}
@@ -91,7 +125,7 @@ class Options:
             return {path: True for pattern in mask for path in _matches(pattern, tree, "full_precision")}
         # An Equinox mask is a module of booleans, and may be callable as well.
         is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
-        flags = _spread(mask(tree) if is_function else _trees.unbox(mask), tree, "full_precision")
+        flags = _spread(mask(tree) if is_function else trees.unbox(mask), tree, "full_precision")
         for path, flag in flags.items():
             if np.shape(flag) or np.asarray(flag).dtype != bool:
                 raise ValueError(
@@ -130,7 +164,7 @@ def by_path(rules: Mapping[str, Label], default: Label = _DEFAULT_WIDTH) -> Call
                     f"The by_path pattern {pattern!r} has no effect: earlier ones take {paths[:3]}. Put it first."
                 )
             chosen = dict.fromkeys(paths, label) | chosen
-        return _trees.with_leaves(params, [chosen.get(path, default) for path in _trees.by_name(params)])
+        return trees.with_leaves(params, [chosen.get(path, default) for path in trees.by_name(params)])
 
     return labels
 
@@ -159,8 +193,8 @@ def _shape_of(leaf: Any) -> Any:
 
 def _matches(pattern: str, tree: Any, option: str) -> list[str]:
     # What `optax.masked` or `partition` has hidden is still a real path, so naming it is no misspelling.
-    flat = jax.tree.leaves_with_path(_trees.unbox(tree), is_leaf=lambda node: isinstance(node, optax.MaskedNode))
-    paths = [_trees.name(keys) for keys, _ in flat]
+    flat = jax.tree.leaves_with_path(trees.unbox(tree), is_leaf=lambda node: isinstance(node, optax.MaskedNode))
+    paths = [trees.name(keys) for keys, _ in flat]
     hidden = [path for path, (_, node) in zip(paths, flat) if isinstance(node, optax.MaskedNode)]
     matched = [path for path in paths if path == pattern or fnmatch.fnmatchcase(path, pattern)]
     matched += [path for path in hidden if pattern.startswith(f"{path}/") or fnmatch.fnmatchcase(f"{path}/", pattern)]
@@ -182,13 +216,13 @@ def _spread(values: Any, tree: Any, option: str) -> dict[str, Any]:
         if not jax.tree.leaves(node):
             return
         if jax.tree_util.all_leaves([value]) or jax.tree_util.all_leaves([node]):
-            spread.update({_trees.name(keys + more): value for more, _ in jax.tree.leaves_with_path(node)})
+            spread.update({trees.name(keys + more): value for more, _ in jax.tree.leaves_with_path(node)})
             return
         given, needed = _children(value), _children(node)
         for child in given.keys() ^ needed.keys():
             if child in given or jax.tree.leaves(needed[child]):
                 fault = "has an entry for no parameter" if child in given else "has no entry for"
-                raise ValueError(f"{option} does not fit the parameters: it {fault} {_trees.name((*keys, child))!r}.")
+                raise ValueError(f"{option} does not fit the parameters: it {fault} {trees.name((*keys, child))!r}.")
         for child in given:
             walk((*keys, child), given[child], needed[child])
 
@@ -198,4 +232,4 @@ def _spread(values: Any, tree: Any, option: str) -> dict[str, Any]:
 
 def _children(node: Any) -> dict[str, Any]:
     flat = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-    return {_trees.name(keys): child for keys, child in flat}
+    return {trees.name(keys): child for keys, child in flat}

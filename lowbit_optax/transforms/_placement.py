@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
-from .._shards import split_of
+from ..dispatch import split_of
 
 
 def fit(sharding: Any, shape: tuple[int, ...]) -> Any:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from .. import _trees
+from .. import trees
 from ..formats import EXACT, choose
 from ..formats.whole import WHOLE
 from ..roles import Role, read
-from ._options import Options, Request
+from ._options import Config, Request
 from ._placement import whole_shape
 from ._state import SHARED, Moment, Storage, holds_quantized, is_quantized
 from ._survey import Owner, abstract, followers, like_gradients, may_be_moment, owners, survey, widen
@@ -39,14 +39,14 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    inner: optax.GradientTransformation, options: Options, params: Any, planned: optax.GradientTransformation | None
+    inner: optax.GradientTransformation, options: Config, params: Any, planned: optax.GradientTransformation | None
 ) -> Plan:
     """`planned` is the same rule with the first values of the hyperparameters, where `inner` has adjustable ones."""
     start, grads = read(lambda params: inner.init(widen(params)), params), like_gradients(params)
     state = jax.tree.map(abstract, start.shapes)
     _check_not_quantized(state, grads)
-    arrays, weights = _trees.by_name(state), _trees.by_name(grads)
-    fills = {place: x.value for place, x in _trees.by_name(start.outputs).items()}
+    arrays, weights = trees.by_name(state), trees.by_name(grads)
+    fills = {place: x.value for place, x in trees.by_name(start.outputs).items()}
     starts = {place: fills[place] for place in arrays if may_be_moment(arrays[place])}
     roles = survey(planned or inner, params, state, starts)
     as_run = survey(inner, params, state, starts) if planned else {}
@@ -120,15 +120,15 @@ def _check_fields(requests: Mapping[str, Request], fields: set[str]) -> None:
             )
 
 
-def _warn_if_useless(plan: Plan, options: Options, weights: int, roles: Mapping[str, Role]) -> None:
+def _warn_if_useless(plan: Plan, options: Config, weights: int, roles: Mapping[str, Role]) -> None:
     """A state is large if it has an element for every second weight, not counting what the options keep in 32 bits."""
     if options.bits == 32 or holds_quantized(plan.inner) or any(m.storage.format != EXACT.name for m in plan.moments):
         return
     excused = {m.place for m in plan.moments if m.storage.bits == "32" and m.storage.why != "shared"}
     left = {
         place: array.size
-        for place, array in _trees.by_name(plan.inner).items()
-        if place in roles and place not in excused and array.size >= max(options.min_size, Options.min_size)
+        for place, array in trees.by_name(plan.inner).items()
+        if place in roles and place not in excused and array.size >= max(options.min_size, Config.min_size)
     }
     if left and sum(left.values()) >= weights / 2:
         warnings.warn(

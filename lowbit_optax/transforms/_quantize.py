@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .. import _trees, fusion
+from .. import fusion, trees
 from ..formats import EXACT
 from ._handover import KEY, our_parts
 from ._initial import initial_state
-from ._options import Options
+from ._options import Config
 from ._plan import make_plan
 from ._rounding import Rounding, RoundWeightsState, is_half
 from ._state import QuantizedState, is_quantized
@@ -45,13 +45,13 @@ def quantize(inner: optax.GradientTransformation, **options: Any) -> optax.Gradi
         >>> import lowbit_optax as lowbit, optax
         >>> tx = lowbit.quantize(optax.adabelief(1e-3), bits=4)
     """
-    chosen = Options(**options)
+    chosen = Config(**options)
     return wrap(inner, chosen, Rounding.of(chosen.weight_rounding, chosen.offload, complete=False))
 
 
 def wrap(
     inner: optax.GradientTransformation,
-    options: Options,
+    options: Config,
     rounding: Rounding,
     planned: optax.GradientTransformation | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -96,7 +96,7 @@ def wrap(
 def _check_rounding_is_outside(inner_state: Any, rounding: Rounding, params: Any) -> None:
     """The wrapped optimizer sees float32 weights, so a `round_weights` in it would do nothing."""
     if not rounding.is_asked_for and any(isinstance(part, RoundWeightsState) for part in our_parts(inner_state)):
-        for path, weight in _trees.by_name(params).items():
+        for path, weight in trees.by_name(params).items():
             if is_half(weight):
                 raise ValueError(
                     f"Inside quantize, round_weights cannot round the 16-bit weight {path!r}. "
@@ -104,7 +104,7 @@ def _check_rounding_is_outside(inner_state: Any, rounding: Rounding, params: Any
                 )
 
 
-def _is_plain_optax(options: Options, rounding: Rounding, state: QuantizedState, weights: Any) -> bool:
+def _is_plain_optax(options: Config, rounding: Rounding, state: QuantizedState, weights: Any) -> bool:
     """Whether there is nothing to decode, move or round, so that the result can be Optax's to the last bit."""
     if options.bits != 32 or options.offload or options.implementation or jax.tree.leaves(state.residuals):
         return False

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .. import _trees
+from .. import trees
 from ._handover import is_ours
 from ._rounding import RoundWeightsState
 from ._state import QuantizedState
@@ -17,11 +17,11 @@ def revive(saved: Any, template: Any) -> Any:
     """`saved` with our states in place of their dicts, and as far as it fits, in the structure of `template`."""
     if not isinstance(saved, Mapping | list) or any(map(is_ours, jax.tree.leaves(saved, is_leaf=is_ours))):
         return saved
-    if any(_trees.is_box(node) for _, node in _trees.entries(template)):
+    if any(trees.is_box(node) for _, node in trees.entries(template)):
         saved = jax.tree.map(lambda node: node["value"] if _was_box(node) else node, saved, is_leaf=_was_box)
     # Whole paths are compared first, since they stay the same when keys are joined at slashes and split again.
-    if (arrays := _trees.by_name(saved)).keys() == (blank := _trees.by_name(template)).keys():
-        return _trees.with_leaves(template, map(arrays.get, blank))
+    if (arrays := trees.by_name(saved)).keys() == (blank := trees.by_name(template)).keys():
+        return trees.with_leaves(template, map(arrays.get, blank))
     saved = jax.tree.map(lambda x: kind(**x) if (kind := _kind(x)) else x, saved, is_leaf=lambda x: bool(_kind(x)))
     parts, wanted = _parts(saved), _parts(template)
     if parts.keys() != wanted.keys():
@@ -38,5 +38,5 @@ def _was_box(node: Any) -> bool:
 
 
 def _parts(state: Any) -> dict[str, Any]:
-    nodes = jax.tree.leaves_with_path(_trees.unbox(state), is_leaf=is_ours)
-    return {_trees.name(keys): node for keys, node in nodes}
+    nodes = jax.tree.leaves_with_path(trees.unbox(state), is_leaf=is_ours)
+    return {trees.name(keys): node for keys, node in nodes}

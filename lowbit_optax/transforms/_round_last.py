@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .. import _trees, fusion
+from .. import fusion, trees
 from ._halves import is_half, rounded
 from ._handover import Handover, is_ours, map_residuals, our_parts, without_handover
 from ._rounding import Rounding, fresh_noise
@@ -24,21 +24,21 @@ def has_weights_to_round(params: Any, state: Any) -> bool:
 
 def update_and_round(update: Callable[[Any], tuple[Any, Any]], grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
     """The new parameters and state. `update` takes the state. Runs under `fuse`."""
-    weights = _trees.by_name(params)
+    weights = trees.by_name(params)
     places = _places(params)
     handover = Handover({known: np.shape(weights[path]) for known, path in places.items()})
     with handover.offered_to(state) as offered:
         graph, _, structure = fusion.trace(lambda: update(offered), differentiable=True)()
     updates, new = structure.unflatten(fusion.in_float32(graph))
     _, types = structure.unflatten(graph.avals[value] for value in graph.outputs)
-    traced = _trees.by_name(structure.unflatten(graph.outputs)[0])
+    traced = trees.by_name(structure.unflatten(graph.outputs)[0])
     frozen = {path for path, value in traced.items() if graph.fill(value) == 0}
 
     step = functools.reduce(operator.add, (part.dither_step for part in our_parts(state)))
-    noise = _Noise(step, _shared_gradients(graph, grads))
+    noise = _WeightNoise(step, _shared_gradients(graph, grads))
     new = map_residuals(without_handover, _round_state(new, types, noise))
 
-    moved, changes = _trees.by_name(optax.apply_updates(params, updates)), _trees.by_name(updates)
+    moved, changes = trees.by_name(optax.apply_updates(params, updates)), trees.by_name(updates)
     for path, (rounding, known) in _roundings(handover, weights, places).items():
         weight, change = jnp.asarray(weights[path]), jnp.asarray(changes[path], np.float32)
         if rounding.residual_type:
@@ -49,11 +49,11 @@ def update_and_round(update: Callable[[Any], tuple[Any, Any]], grads: Any, state
             moved[path] = target.astype(weight.dtype)
         elif rounding.mode == "stochastic" and path not in frozen:
             moved[path] = rounded(weight.astype(np.float32) + change, noise(path, weight, change), weight.dtype)
-    return _trees.with_leaves(params, moved.values()), new
+    return trees.with_leaves(params, moved.values()), new
 
 
 @dataclasses.dataclass
-class _Noise:
+class _WeightNoise:
     """The noise for each array that a step rounds."""
 
     step: jax.Array
@@ -62,7 +62,7 @@ class _Noise:
     def __call__(self, path: str, like: jax.Array, otherwise: jax.Array) -> jax.Array:
         """It is stirred by the gradient whose path ends `path`, which every back end sees alike, or by `otherwise`."""
         names = path.split("/")
-        endings = [*("/".join(names[first:]) for first in range(len(names))), _trees.ROOT]
+        endings = [*("/".join(names[first:]) for first in range(len(names))), trees.ROOT]
         found = (self.gradients[ending] for ending in endings if ending in self.gradients)
         source = next((gradient for gradient in found if np.shape(gradient) == like.shape), otherwise)
         return fresh_noise(like, source, self.step, path)
@@ -70,8 +70,8 @@ class _Noise:
 
 def _places(params: Any) -> dict[str, str]:
     """Each weight's path, by the paths that a transformation may know it by. Under lookahead it sees the fast ones."""
-    fast = _trees.by_name(params.fast) if isinstance(params, optax.LookaheadParams) else ()
-    return {path: _trees.join("fast", path) for path in fast} | {path: path for path in _trees.by_name(params)}
+    fast = trees.by_name(params.fast) if isinstance(params, optax.LookaheadParams) else ()
+    return {path: trees.join("fast", path) for path in fast} | {path: path for path in trees.by_name(params)}
 
 
 def _shared_gradients(graph: fusion.Graph, grads: Any) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def _shared_gradients(graph: fusion.Graph, grads: Any) -> dict[str, Any]:
     if graph.communicates:  # Replicas that average their gradients within the chain have only its results in common.
         return {}
     read = set(map(id, graph.captured.values()))
-    return {path: gradient for path, gradient in _trees.by_name(grads).items() if id(gradient) in read}
+    return {path: gradient for path, gradient in trees.by_name(grads).items() if id(gradient) in read}
 
 
 def _roundings(handover: Handover, weights: dict[str, Any], places: dict[str, str]) -> dict[str, tuple[Rounding, str]]:
@@ -94,7 +94,7 @@ def _roundings(handover: Handover, weights: dict[str, Any], places: dict[str, st
     return chosen
 
 
-def _round_state(state: Any, types: Any, noise: _Noise) -> Any:
+def _round_state(state: Any, types: Any, noise: _WeightNoise) -> Any:
     """Optax's own parts of a chain keep 16-bit state for 16-bit weights, such as schedule-free's copy of them."""
 
     def narrowed(keys: tuple[Any, ...], array: Any, aval: Any) -> Any:
@@ -102,6 +102,6 @@ def _round_state(state: Any, types: Any, noise: _Noise) -> Any:
             return jax.tree.map(lambda x, aval: x.astype(aval.dtype) if is_half(aval) else x, array, aval)
         if jax.typeof(array).dtype == aval.dtype:
             return array
-        return rounded(array, noise(_trees.name(keys), array, array), aval.dtype)
+        return rounded(array, noise(trees.name(keys), array, array), aval.dtype)
 
     return jax.tree.map_with_path(narrowed, state, types, is_leaf=is_ours)

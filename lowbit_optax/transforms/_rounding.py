@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .. import _trees, fusion
+from .. import fusion, trees
 from ._callers import rounded_by_no_later_part
 from ._halves import HALVES, compensated, dithered, is_half, residual_unit, stirred, update_to
 from ._handover import KEY, with_open_handover, without_handover
@@ -107,10 +107,10 @@ class Rounding:
 
     def init(self, params: Any) -> dict[str, dict[str, Any]]:
         residuals = {}
-        for (path, param), (_, box) in zip(_trees.by_name(params).items(), _trees.entries(params)):
+        for (path, param), (_, box) in zip(trees.by_name(params).items(), trees.entries(params)):
             if self.residual_type and self._applies(param):
                 zeros = full(param, 0, jax.ShapeDtypeStruct(param.shape, self.residual_type))
-                residuals[path] = _trees.rebox(
+                residuals[path] = trees.rebox(
                     box, jax.device_put(zeros, jax.memory.Space.Host) if self.offload else zeros
                 )
         # Even with no residuals there is a key, or msgpack would drop those of a checkpoint without a word.
@@ -122,8 +122,8 @@ class Rounding:
         tree = grads if params is None else params
         if not residuals and not any(map(self._applies, jax.tree.leaves(tree))):
             return frozenset()
-        weights = _trees.by_name(tree)
-        names = weights if isinstance(params, optax.LookaheadParams) else _trees.by_name(grads)
+        weights = trees.by_name(tree)
+        names = weights if isinstance(params, optax.LookaheadParams) else trees.by_name(grads)
         paths = [path for path in names if self._applies(weights.get(path))]
         if paths and params is None and self.mode != "nearest":
             raise ValueError(f"Rounding the 16-bit weight {paths[0]!r} needs it: pass params, or round to 'nearest'.")
@@ -138,7 +138,7 @@ class Rounding:
         self, updates: Any, grads: Any, residuals: Any, params: Any, paths: Collection[str], step: jax.Array
     ) -> tuple[Any, Any]:
         """The updates, rounded at `paths` and in the types of 16-bit `grads`, and the residuals. Runs under `fuse`."""
-        new, gradients, weights = _trees.by_name(updates), _trees.by_name(grads), _trees.by_name(params)
+        new, gradients, weights = trees.by_name(updates), trees.by_name(grads), trees.by_name(params)
         carried = dict(residuals.get(self.key, {}))
         for path in sorted(paths):
             weight, update = weights[path], new[path].astype(np.float32)
@@ -152,12 +152,12 @@ class Rounding:
         for path in new.keys() & gradients.keys():
             if is_half(gradients[path]):  # Optax's wrappers expect updates like the gradients.
                 new[path] = new[path].astype(gradients[path].dtype)
-        return _trees.with_leaves(updates, new.values()), residuals | ({self.key: carried} if carried else {})
+        return trees.with_leaves(updates, new.values()), residuals | ({self.key: carried} if carried else {})
 
     def compensate(self, weight: jax.Array, update: jax.Array, residual: Any, noise: jax.Array) -> tuple[Any, Any]:
         """The new weight, as a float32, and its new residual as the state holds it."""
         target, left = compensated(weight, update, on_device(jax.tree.leaves(residual)[0], self.offload), noise)
-        return target, _trees.with_leaves(residual, [at_rest(left, self.offload)])
+        return target, trees.with_leaves(residual, [at_rest(left, self.offload)])
 
     def _applies(self, weight: Any) -> bool:
         return hasattr(weight, "dtype") and weight.dtype in self.dtypes

@@ -6,7 +6,7 @@ import jax
 import optax
 from jax.sharding import NamedSharding
 
-from .. import _trees
+from .. import trees
 from ._placement import fit
 from ._state import is_quantized, read_groups
 
@@ -25,27 +25,27 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
     Returns:
         A tree like the state. For `shard_map`, take each one's `spec`.
     """
-    bare = _trees.unbox(params)
+    bare = trees.unbox(params)
     if shardings is None:
         shardings = jax.tree.map(lambda x: getattr(x, "sharding", None), bare)
-    spread = jax.tree.broadcast(_trees.unbox(shardings), bare, is_leaf=lambda node: node is None)
-    by_path: dict[Any, Any] = {path: s for path, s in _trees.by_name(spread).items() if isinstance(s, NamedSharding)}
+    spread = jax.tree.broadcast(trees.unbox(shardings), bare, is_leaf=lambda node: node is None)
+    by_path: dict[Any, Any] = {path: s for path, s in trees.by_name(spread).items() if isinstance(s, NamedSharding)}
     if not by_path:
         raise ValueError("No parameter has a NamedSharding. Pass shardings, or place the parameters on a mesh first.")
     replicated = NamedSharding(next(iter(by_path.values())).mesh, jax.P())
-    shapes = {path: getattr(x, "shape", None) for path, x in _trees.by_name(bare).items()}
+    shapes = {path: getattr(x, "shape", None) for path, x in trees.by_name(bare).items()}
     graph = jax.make_jaxpr(tx.init, return_shape=True)
     jaxpr, state = graph(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params))
 
     owners = _owners(state, shapes)
     result = []
-    for (keys, _), array, aval in zip(_trees.entries(state), jax.tree.leaves(state), jaxpr.out_avals):
-        tails = (_trees.name(keys[cut:]) for cut in range(len(keys) + 1))
+    for (keys, _), array, aval in zip(trees.entries(state), jax.tree.leaves(state), jaxpr.out_avals):
+        tails = (trees.name(keys[cut:]) for cut in range(len(keys) + 1))
         path = owners.get(id(array), next((tail for tail in tails if shapes.get(tail) == array.shape), None))
         sharding = fit(by_path.get(path, replicated), array.shape)
         is_offloaded = aval.memory_space == jax.memory.Space.Host
         result.append(sharding.with_memory_kind("pinned_host") if is_offloaded else sharding)
-    return _trees.with_leaves(state, result)
+    return trees.with_leaves(state, result)
 
 
 def _owners(state: Any, shapes: dict[str, Any]) -> dict[int, str | None]:

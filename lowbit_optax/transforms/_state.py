@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .. import _trees
+from .. import trees
 from ..blocks import Layout
 from ..formats import FORMATS, Format
 from ..formats.whole import WHOLE
@@ -128,7 +128,7 @@ class Moment:
     @property
     def place(self) -> str:
         """Its path in the wrapped optimizer's state."""
-        return self.storage.at or _trees.join(self.name, self.path)
+        return self.storage.at or trees.join(self.name, self.path)
 
 
 def is_quantized(node: Any) -> bool:
@@ -141,7 +141,7 @@ def holds_quantized(state: Any) -> bool:
 
 def read_moments(state: QuantizedState) -> dict[str, list[Moment]]:
     """The moments of each parameter, by its path."""
-    inner = _trees.by_name(state.inner)
+    inner = trees.by_name(state.inner)
     moments = collections.defaultdict(list)
     for name, groups in sorted(state.scales.items()):
         for key, group in groups.items():
@@ -172,10 +172,10 @@ def batch_shape(state: Any) -> tuple[int, ...]:
 
 def write_moments(state: QuantizedState, inner: Any, moments: Iterable[Moment]) -> QuantizedState:
     """`state` with the arrays of `moments`, and the rest of the wrapped optimizer's state from `inner`."""
-    leaves = _trees.by_name(inner)
+    leaves = trees.by_name(inner)
     scales = jax.tree.map(lambda array: array, state.scales)
     for moment in moments:
         leaves[moment.place], *arrays = moment.arrays
         group = scales[moment.name][moment.storage.key]
-        group[moment.path] = _trees.with_leaves(group[moment.path], arrays)
-    return state._replace(inner=_trees.with_leaves(state.inner, leaves.values()), scales=scales)
+        group[moment.path] = trees.with_leaves(group[moment.path], arrays)
+    return state._replace(inner=trees.with_leaves(state.inner, leaves.values()), scales=scales)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from .. import _trees
+from .. import trees
 from ..roles import Reading, Role, find_roles, read
 from ._rounding import HALVES, is_half
 from ._state import SHARED
@@ -88,28 +88,28 @@ def _stand_in(name: str, grads: Any, unknown: Any) -> Any:
 
 def followers(state: Any, params: Any) -> Iterator[tuple[str, Owner]]:
     """Each float32 array of state that has a parameter's shape and ends in its path."""
-    weights = {keys: leaf for (keys, _), leaf in zip(_trees.entries(params), jax.tree.leaves(params))}
-    for (keys, _), array in zip(_trees.entries(state), jax.tree.leaves(state)):
+    weights = {keys: leaf for (keys, _), leaf in zip(trees.entries(params), jax.tree.leaves(params))}
+    for (keys, _), array in zip(trees.entries(state), jax.tree.leaves(state)):
         for cut in range(len(keys) + 1):
             weight = weights.get(keys[cut:])
             if getattr(weight, "shape", None) == array.shape:
                 if may_be_moment(array) and _is_trained(weight):
-                    yield _trees.name(keys), Owner(_trees.name(keys[:cut]), _trees.name(keys[cut:]))
+                    yield trees.name(keys), Owner(trees.name(keys[:cut]), trees.name(keys[cut:]))
                 break
 
 
 def owners(state: Any, params: Any, roles: Mapping[str, Role]) -> dict[str, Owner]:
     """The owner of each follower, and of each moment elsewhere in the state, which its gradients give away."""
-    found, weights = dict(followers(state, params)), _trees.by_name(params)
-    keys_of = {_trees.name(keys): keys for keys, _ in _trees.entries(params)}
+    found, weights = dict(followers(state, params)), trees.by_name(params)
+    keys_of = {trees.name(keys): keys for keys, _ in trees.entries(params)}
     taken = {(owner.name, owner.path) for owner in found.values()}
-    for (keys, _), (place, array) in zip(_trees.entries(state), _trees.by_name(state).items()):
+    for (keys, _), (place, array) in zip(trees.entries(state), trees.by_name(state).items()):
         if place in found or place not in roles or roles[place].exact:
             continue
         paths = roles[place].gradients
         if paths and _is_worth_storing(array, [weights[path] for path in paths]):
             path = paths[0] if len(paths) == 1 else SHARED
-            name = place if path == SHARED else _trees.name(_without(keys, keys_of[path]))
+            name = place if path == SHARED else trees.name(_without(keys, keys_of[path]))
             found[place] = Owner(place if (name, path) in taken else name, path, follows=False)
             taken.add((found[place].name, path))
     return found

@@ -7,20 +7,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .. import _trees
+from .. import trees
 from ..formats import EXACT
 from ..roles import Role, find_roles
 from ._checks import check_gradients, check_roles, check_storage
 from ._idle import store_changes
 from ._moments import Parameter, at_rest
-from ._options import Options
+from ._options import Config
 from ._state import Moment, QuantizedState, read_groups, read_moments, write_moments
 from ._survey import may_be_moment, read_update, widen
 
 
 def update_moments(
     inner: optax.GradientTransformation,
-    options: Options,
+    options: Config,
     grads: Any,
     state: QuantizedState,
     params: Any,
@@ -32,7 +32,7 @@ def update_moments(
 
     `is_adjustable` says that decay rates which are not plain numbers may have risen since the formats were chosen.
     """
-    moments, gradients = read_moments(state), _trees.by_name(grads)
+    moments, gradients = read_moments(state), trees.by_name(grads)
     in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
     check_gradients(moments, grads, params, in_shard_map)
     sizes = {path: group[0].storage.weights for path, group in moments.items()}
@@ -40,12 +40,12 @@ def update_moments(
 
     groups = read_groups(state) if use_kernels else []
     parameters = [Parameter(group, options, _shard(group, gradients) if in_shard_map else None) for group in groups]
-    old = _trees.by_name(state.inner)
+    old = trees.by_name(state.inner)
     for parameter in parameters:
         old |= parameter.load()
-    (updates, new), roles = _run(inner, groups, grads, _trees.with_leaves(state.inner, old.values()), params, extra)
-    new = _trees.with_leaves(new, map(_keep_type, old.values(), jax.tree.leaves(new)))
-    values = _trees.by_name(new)
+    (updates, new), roles = _run(inner, groups, grads, trees.with_leaves(state.inner, old.values()), params, extra)
+    new = trees.with_leaves(new, map(_keep_type, old.values(), jax.tree.leaves(new)))
+    values = trees.by_name(new)
     stored = []
     for parameter in parameters:
         if is_adjustable and any(roles[m.place].decay is None for m in parameter.moments if m.storage.over):
@@ -64,7 +64,7 @@ def _run(
     if all(moment.storage.format == EXACT.name for moment in moments):
         return inner.update(widen(grads), state, widen(params), **extra), {}
     update = read_update(inner, grads, state, params, extra)
-    starts: dict[str, float | None] = {place: 0.0 for place, x in _trees.by_name(state).items() if may_be_moment(x)}
+    starts: dict[str, float | None] = {place: 0.0 for place, x in trees.by_name(state).items() if may_be_moment(x)}
     starts |= {moment.place: None if moment.storage.why == "weights" else 0.0 for moment in moments}
     return update.run(), find_roles(update, starts)
 

@@ -6,7 +6,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from lowbit_optax.blocks import UnsupportedError  # noqa: E402
-from lowbit_optax.torch import _jobs, _recipe  # noqa: E402
+from lowbit_optax.torch.launch import _jobs  # noqa: E402
+from lowbit_optax.torch.state import _recipe  # noqa: E402
 
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"))
 _interpreter = [

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import lowbit_optax.torch as lowbit
-from lowbit_optax.torch import _dlpack
+from lowbit_optax.torch.launch import _dlpack
 from tests.torch.helpers import assert_same, error, flat, train, weights
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

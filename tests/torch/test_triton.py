@@ -10,10 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowbit_optax.torch as lowbit
 from benchmarks.speed_shapes import MODELS
-from lowbit_optax import tiles, triton
-from lowbit_optax._agreement import KernelError
-from lowbit_optax.torch import _batch, _jobs, _kernels
-from lowbit_optax.triton import _table
+from lowbit_optax.backends import KernelError, tiles, triton
+from lowbit_optax.backends.triton import _table
+from lowbit_optax.torch.launch import _batch, _jobs, _kernels
 from tests.torch.helpers import MATRIX, VECTOR, assert_same, error, flat, give_gradients, train, weights
 
 pytest.importorskip("triton")

@@ -9,7 +9,7 @@ import torch
 
 import lowbit_optax
 import lowbit_optax.torch as lowbit
-from lowbit_optax.torch import _in_place
+from lowbit_optax.torch.launch import _in_place
 from tests.torch.helpers import MATRIX, VECTOR, assert_same, error, flat, give_gradients, train, weights
 
 

@@ -1,0 +1,6 @@
+"""The CPU back end: a block program compiled by LLVM and called through XLA's FFI."""
+
+from ._ordering import is_computed, waits
+from ._run import ADDRESS, ARGUMENT, RESULT, prepare, run
+
+__all__ = ["ADDRESS", "ARGUMENT", "RESULT", "is_computed", "prepare", "run", "waits"]

@@ -1,0 +1,83 @@
+"""Splits a block program at its reductions, into the passes that a CPU makes over a block."""
+
+import collections
+from typing import NamedTuple
+
+import numpy as np
+
+from ...blocks import REDUCTIONS, Kind, Program
+
+
+class Pass(NamedTuple):
+    """Operations, by position, from one round of reductions to the next.
+
+    Attributes:
+        per_block: What to compute once per block beforehand.
+        restored: The element values that an earlier pass saved.
+        per_element: What to compute for each element.
+        saved: Those of them that a later pass needs.
+        reductions: The reductions that the pass feeds.
+        outputs: The output ports that the pass can fill.
+    """
+
+    per_block: list[int]
+    restored: list[int]
+    per_element: list[int]
+    saved: set[int]
+    reductions: list[int]
+    outputs: list[int]
+
+
+def _rounds(program: Program) -> list[int]:
+    """For each operation, how many reductions in sequence it waits for."""
+    rounds: list[int] = []
+    for op in program.ops:
+        rounds.append(max((rounds[i] for i in op.args), default=0) + (op.name in REDUCTIONS))
+    return rounds
+
+
+def products_to_fuse(program: Program) -> dict[int, int]:
+    """The sums to compute as fused multiply-adds, and the product that each takes in.
+
+    Left to LLVM, the choice could differ between a full block and a short one, and so between two ways to shard.
+    A sum that is an output stays apart, so that `step` gives the bits of `update` and then `apply_updates`.
+    """
+    ops, rounds = program.ops, _rounds(program)
+    uses = collections.Counter([*(i for op in ops for i in op.args), *program.results])
+    return {
+        total: i
+        for total, op in enumerate(ops)
+        if op.name == "add" and op.kind == Kind.ELEMENT and op.dtype == np.float32 and total not in program.results
+        for i in op.args
+        if ops[i].name == "mul" and ops[i].kind == Kind.ELEMENT and uses[i] == 1 and rounds[i] == rounds[total]
+    }
+
+
+def split(program: Program) -> list[Pass]:
+    ops, rounds = program.ops, _rounds(program)
+    is_read: list[bool] = []  # Values that come from the position alone cost less to compute again than to save.
+    for op in ops:
+        is_read.append(op.kind == Kind.ELEMENT and (op.name == "input" or any(is_read[i] for i in op.args)))
+
+    passes: list[Pass] = []
+    computed_by: dict[int, Pass] = {}
+    for number in range(max(rounds) + 1):
+        reductions = [i for i, op in enumerate(ops) if op.name in REDUCTIONS and rounds[i] == number + 1]
+        outputs = [port for port, i in enumerate(program.results) if rounds[i] == number]
+        wanted = {ops[i].args[0] for i in reductions} | {program.results[port] for port in outputs}
+        if number == 0:  # An output may overwrite any input, so all are read in the first pass.
+            wanted |= {i for i, op in enumerate(ops) if op.name == "input"}
+        per_block = [i for i, op in enumerate(ops) if op.kind == Kind.BLOCK and rounds[i] == number]
+        current = Pass(per_block, [], [], set(), reductions, outputs)
+        for i in reversed(range(len(ops))):
+            if i not in wanted or ops[i].kind != Kind.ELEMENT:
+                continue
+            if i in computed_by:
+                computed_by[i].saved.add(i)
+                current.restored.append(i)
+            else:
+                current.per_element.insert(0, i)
+                wanted.update(ops[i].args)
+        computed_by.update({i: current for i in current.per_element if is_read[i]})
+        passes.append(current)
+    return passes

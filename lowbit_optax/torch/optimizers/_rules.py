@@ -1,0 +1,167 @@
+"""torch's meaning of each optimizer's arguments, as a chain of Optax's transformations.
+
+Each rule takes the options, then the hyperparameters. Those that are numbers may be traced.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+import optax.contrib
+import torch
+
+from ... import transforms
+from .._tensors import jax_dtype
+
+Hyperparameters = dict[str, Any]
+Transformation: TypeAlias = optax.GradientTransformation
+
+# The factor on Muon's learning rate for a matrix of each shape.
+_MUON_SCALES: dict[str | None, Callable[[int, int], float]] = {
+    None: lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+}
+
+
+def adam(
+    options: Hyperparameters,
+    *,
+    lr: Any,
+    betas: Any,
+    eps: Any,
+    weight_decay: Any,
+    amsgrad: bool,
+    maximize: bool,
+    decoupled_weight_decay: bool = True,
+) -> Transformation:
+    scaling = (_amsgrad if amsgrad else optax.scale_by_adam)(betas[0], betas[1], eps)
+    parts = [scaling, optax.add_decayed_weights(weight_decay)]
+    return _complete(options, lr, maximize, *(parts if decoupled_weight_decay else parts[::-1]))
+
+
+def sgd(
+    options: Hyperparameters,
+    *,
+    lr: Any,
+    momentum: Any,
+    dampening: Any,
+    weight_decay: Any,
+    nesterov: bool,
+    maximize: bool,
+) -> Transformation:
+    parts = [optax.add_decayed_weights(weight_decay)]
+    if _is_on(momentum):
+        parts.append(optax.scale_by_schedule(lambda count: jnp.where(count > 0, 1 - dampening, 1)))
+        parts.append(optax.trace(momentum, nesterov))
+    return _complete(options, lr, maximize, *parts)
+
+
+def rmsprop(
+    options: Hyperparameters,
+    *,
+    lr: Any,
+    alpha: Any,
+    eps: Any,
+    weight_decay: Any,
+    momentum: Any,
+    centered: bool,
+    maximize: bool,
+) -> Transformation:
+    scaling = (optax.scale_by_stddev if centered else optax.scale_by_rms)(alpha, eps, eps_in_sqrt=False)
+    averaging = optax.trace(momentum) if _is_on(momentum) else optax.identity()
+    return _complete(options, lr, maximize, optax.add_decayed_weights(weight_decay), scaling, averaging)
+
+
+def adagrad(
+    options: Hyperparameters,
+    *,
+    lr: Any,
+    lr_decay: Any,
+    weight_decay: Any,
+    initial_accumulator_value: float,
+    eps: Any,
+    maximize: bool,
+) -> Transformation:
+    if not initial_accumulator_value >= 0:
+        raise ValueError(f"initial_accumulator_value must not be negative, not {initial_accumulator_value!r}.")
+    summing = optax.scale_by_rss(initial_accumulator_value)
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        _, state = summing.update(gradients, state)  # Optax adds eps under the root, and torch outside it.
+        return jax.tree.map(lambda g, total: g / (jnp.sqrt(total) + eps), gradients, state.sum_of_squares), state
+
+    parts = optax.add_decayed_weights(weight_decay), Transformation(summing.init, update)
+    return _complete(options, lambda count: lr / (1 + count * lr_decay), maximize, *parts)
+
+
+def muon(
+    options: Hyperparameters,
+    *,
+    lr: Any,
+    weight_decay: Any,
+    momentum: Any,
+    nesterov: bool,
+    ns_coefficients: tuple[float, float, float],
+    eps: Any,
+    ns_steps: int,
+    adjust_lr_fn: str | None,
+) -> Transformation:
+    if adjust_lr_fn not in _MUON_SCALES:
+        raise ValueError(f"adjust_lr_fn must be one of {list(_MUON_SCALES)}, not {adjust_lr_fn!r}.")
+    if len(ns_coefficients) != 3:
+        raise ValueError(f"ns_coefficients must be 3 numbers, not {ns_coefficients!r}.")
+    # torch's average has no bias correction and Optax's has, so Optax's Muon only orthogonalises here.
+    newton_schulz = optax.contrib.scale_by_muon(ns_coefficients, ns_steps, beta=0.0, eps=eps, nesterov=False)
+
+    def orthogonalised(update: jax.Array, _: Any) -> jax.Array:
+        return newton_schulz.update(update, newton_schulz.init(update))[0] * _MUON_SCALES[adjust_lr_fn](*update.shape)
+
+    averaging = [optax.scale(1 - momentum), optax.trace(momentum, nesterov)] if _is_on(momentum) else []
+    parts = optax.stateless_with_tree_map(orthogonalised), optax.add_decayed_weights(weight_decay)
+    return _complete(options, lr, False, *averaging, *parts)
+
+
+def lion(options: Hyperparameters, *, lr: Any, betas: Any, weight_decay: Any) -> Transformation:
+    return transforms.lion(lr, *betas, weight_decay=weight_decay, **options)
+
+
+def ademamix(options: Hyperparameters, *, lr: Any, betas: Any, **arguments: Any) -> Transformation:
+    return transforms.ademamix(lr, *betas, **arguments, **options)
+
+
+def lamb(options: Hyperparameters, *, lr: Any, betas: Any, **arguments: Any) -> Transformation:
+    return transforms.lamb(lr, *betas, **arguments, **options)
+
+
+def lars(options: Hyperparameters, *, lr: Any, **arguments: Any) -> Transformation:
+    return transforms.lars(lr, **arguments, **options)
+
+
+def anyprecision_adamw(options: Hyperparameters, *, lr: Any, betas: Any, **arguments: Any) -> Transformation:
+    arguments = {name: jax_dtype(x) if isinstance(x, torch.dtype) else x for name, x in arguments.items()}
+    options = {name: x for name, x in options.items() if name != "bits" and x is not None}
+    return transforms.anyprecision_adamw(lr, *betas, **arguments, **options)
+
+
+def _complete(options: Hyperparameters, lr: Any, maximize: bool, *parts: Transformation) -> Transformation:
+    rule = optax.chain(optax.scale(-1) if maximize else optax.identity(), *parts, optax.scale_by_learning_rate(lr))
+    return transforms.quantize(rule, **options | {"weight_rounding": options["weight_rounding"] or "stochastic"})
+
+
+def _is_on(momentum: Any) -> bool:
+    return isinstance(momentum, jax.Array) or momentum != 0
+
+
+def _amsgrad(b1: Any, b2: Any, eps: Any) -> Transformation:
+    """torch takes the maximum before the bias correction, and Optax after, so the correction is applied outside."""
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        root = jnp.sqrt(1 - b2 ** optax.safe_increment(state.count))
+        updates, state = optax.scale_by_amsgrad(b1, b2, eps * root, bias_correction_nu=False).update(gradients, state)
+        return optax.tree.scale(root, updates), state
+
+    return Transformation(optax.scale_by_amsgrad().init, update)

@@ -1,0 +1,1 @@
+"""One parameter's state: its options, its keys and its conversions."""

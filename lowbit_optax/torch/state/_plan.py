@@ -1,0 +1,137 @@
+"""An Optax transformation's state for some weights as a flat list of tensors, and the routine that steps them."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+import torch
+from torch.distributed import tensor as distributed
+
+from ... import fusion
+from ...transforms import step
+from .._tensors import Spec, jax_dtype, split_like, to_jax, to_torch, whole
+from ..launch._host import on_host
+from ..launch._jobs import Routine
+
+# From the traced hyperparameters and the kind of device, to a transformation.
+Build = Callable[[Sequence[jax.Array], str], optax.GradientTransformation]
+
+
+class FlatState:
+    """The state that `tx` keeps for `weights`. On the kinds of device in `triton_on`, Triton steps it if it can.
+
+    Attributes:
+        tx: The transformation with plain numbers for hyperparameters, from which the formats are chosen.
+        specs: The state's arrays.
+        structure: The tree that they make.
+    """
+
+    def __init__(
+        self,
+        tx: optax.GradientTransformation,
+        build: Build,
+        weights: Mapping[str, Spec],
+        triton_on: Collection[str] = (),
+    ) -> None:
+        self.tx, self.build, self.weights, self._triton_on = tx, build, dict(weights), triton_on
+        with on_host():
+            graph, _, self.structure = fusion.trace(tx.init)({name: spec.struct for name, spec in weights.items()})
+            self._types = [graph.avals[value] for value in graph.outputs]
+            self.specs = [Spec.of(jax.eval_shape(_unwrapped, aval) if _is_key(aval) else aval) for aval in self._types]
+        self._fills = [_fill(graph, value) for value in graph.outputs]
+        self._routines: dict[Any, Routine] = {}
+
+        def varying(weights: Any) -> list[Any]:
+            leaves = jax.tree.leaves(tx.init(weights))
+            return [_unwrapped(leaf) for leaf, fill in zip(leaves, self._fills) if fill is None]
+
+        self._varying = jax.jit(varying)
+
+    def initial(self, weights: Mapping[str, torch.Tensor], owners: Sequence[torch.Tensor], offload: bool) -> list[Any]:
+        """The first state, each array beside its owner. torch fills those that are constant, so JAX holds none."""
+        computed: list[torch.Tensor] = []
+        if any(fill is None for fill in self._fills):
+            with on_host():
+                arrays = self._varying({name: to_jax(whole(x.detach()).cpu()) for name, x in weights.items()})
+                computed = list(map(to_torch, arrays))
+        return [
+            placed(computed.pop(0), owner, offload) if fill is None else _filled(spec, fill, owner, offload)
+            for spec, fill, owner in zip(self.specs, self._fills, owners)
+        ]
+
+    def routine(
+        self, gradients: tuple[torch.dtype, ...], numbers: int, device: torch.device, extra: tuple[str, ...] = ()
+    ) -> Routine:
+        """The step on the weights, the state and the gradients. The last numbers are the `extra` arguments."""
+        key = gradients, numbers, device, extra
+        if key not in self._routines:
+            written = [*self.weights.values(), *self.specs]
+            read = [Spec(spec.shape, dtype, jax_dtype(dtype)) for spec, dtype in zip(written, gradients)]
+
+            def function(arrays: list[jax.Array], numbers: list[jax.Array]) -> list[jax.Array]:
+                given = {name: numbers[i - len(extra)] for i, name in enumerate(extra)}
+                return self._step(self.build(numbers, device.type), arrays, given)
+
+            in_triton = device.type in self._triton_on
+            self._routines[key] = Routine(function, written + read, len(written), numbers, device, in_triton)
+        return self._routines[key]
+
+    def _step(self, tx: Any, arrays: list[jax.Array], extra: dict[str, Any]) -> list[jax.Array]:
+        count = len(self.weights)
+        weights = dict(zip(self.weights, arrays))
+        state = self.structure.unflatten(
+            jax.random.wrap_key_data(x) if _is_key(aval) else x for x, aval in zip(arrays[count:], self._types)
+        )
+        # Updates take the gradients' type, and in 16 bits they would be rounded twice.
+        gradients = {name: x.astype(np.float32) for name, x in zip(self.weights, arrays[-count:])}
+        weights, state = step(tx, gradients, state, weights, **extra)
+        new = [*map(weights.get, self.weights), *map(_unwrapped, self.structure.flatten_up_to(state))]
+        for old, array in zip(arrays, new):
+            if np.shape(array) != old.shape:
+                raise ValueError(f"The transformation changes an array's shape from {old.shape} to {np.shape(array)}.")
+        return [jax.numpy.asarray(array, old.dtype) for old, array in zip(arrays, new)]
+
+
+def placed(tensor: torch.Tensor, owner: torch.Tensor, offload: bool) -> torch.Tensor:
+    """A copy of `tensor` where the state of the parameter `owner` lives."""
+    tensor = tensor.detach()
+    if isinstance(tensor, distributed.DTensor) and _splits(owner) != _splits(tensor):
+        tensor = whole(tensor)
+    if not isinstance(tensor, distributed.DTensor):
+        tensor = split_like(tensor, owner)
+    if offload and not owner.is_cpu:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+    return tensor.to(owner.device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _fill(graph: fusion.Graph, value: int) -> Any:
+    """The constant that fills an array of state, if there is one and it is the same number in torch's type."""
+    while (node := graph.producer(value)) and node.name in ("copy", "copy_p"):
+        value = node.inputs[0]
+    fill = graph.fill(value)
+    return None if fill and jax.dtypes.issubdtype(graph.avals[value].dtype, np.unsignedinteger) else fill
+
+
+def _splits(tensor: torch.Tensor) -> Any:
+    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, distributed.DTensor) else None
+
+
+def _filled(spec: Spec, fill: Any, owner: torch.Tensor, offload: bool) -> torch.Tensor:
+    value = np.asarray(fill).astype(spec.in_jax).item()
+    if isinstance(owner, distributed.DTensor) and len(spec.shape) == owner.ndim:
+        mesh, placements = _splits(owner)
+        tensor = distributed.full(spec.shape, value, dtype=spec.dtype, device_mesh=mesh, placements=placements)
+        return tensor.to(owner.device)
+    if offload and not owner.is_cpu:
+        return torch.full(spec.shape, value, dtype=spec.dtype, device="cpu", pin_memory=True)
+    return torch.full(spec.shape, value, dtype=spec.dtype, device=owner.device)
+
+
+def _is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _unwrapped(array: Any) -> Any:
+    return jax.random.key_data(array) if _is_key(array) else array
