@@ -2,9 +2,11 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from .reports import Advice, Summary, advise, summary
 from .transforms import (
+    Options,
     QuantizedState,
     RoundWeightsState,
     adagrad,
@@ -36,6 +38,7 @@ from .transforms import (
 
 __all__ = [
     "Advice",
+    "Options",
     "QuantizedState",
     "RoundWeightsState",
     "Summary",
@@ -69,8 +72,14 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    # These import Flax or torch, so they load on first use.
-    if name in ("flax", "nnx", "torch"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:  # A checker that saw `__getattr__` would accept any name.
+    from . import flax as flax
+    from . import nnx as nnx
+    from . import torch as torch
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        # These import Flax or torch, so they load on first use.
+        if name in ("flax", "nnx", "torch"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -184,7 +184,7 @@ def apply(op: Op, args: Sequence[jax.Array]) -> jax.Array:
         return lax.convert_element_type(args[0], op.dtype)
     if op.name == "bitcast":
         return lax.bitcast_convert_type(args[0], op.dtype)
-    return (ELEMENTWISE | TRANSCENDENTAL)[op.name](*args)
+    return (ELEMENTWISE.get(op.name) or TRANSCENDENTAL[op.name])(*args)
 
 
 def identity(op: Op) -> np.generic:

@@ -14,6 +14,7 @@ import optax
 
 from .. import trees
 from ..transforms import Config, Width, quantize
+from ..trees import PyTree
 from ._summary import summary, table
 
 
@@ -57,8 +58,8 @@ class Advice:
 
 def advise(
     inner: optax.GradientTransformation,
-    params: Any,
-    gradients: Iterable[Any],
+    params: PyTree,
+    gradients: Iterable[PyTree],
     *,
     max_error: float | None = None,
     max_bytes: float | None = None,
@@ -114,7 +115,7 @@ def advise(
     return next(advice for advice in map(choose, limits) if advice.bytes <= max_bytes)
 
 
-def _sampler(sample_size: int, block_size: int) -> Callable[[Any], Any]:
+def _sampler(sample_size: int, block_size: int) -> Callable[[PyTree], PyTree]:
     """A function that takes whole blocks, spread evenly, from each array of a tree."""
 
     def sample(x: jax.Array) -> jax.Array:
@@ -132,7 +133,11 @@ def _sampler(sample_size: int, block_size: int) -> Callable[[Any], Any]:
 
 
 def _measure(
-    optimizers: dict[Width, Any], params: Any, gradients: Iterable[Any], sample: Callable[[Any], Any], paths: list[str]
+    optimizers: dict[Width, Any],
+    params: PyTree,
+    gradients: Iterable[PyTree],
+    sample: Callable[[PyTree], PyTree],
+    paths: list[str],
 ) -> dict[str, dict[Width, float]]:
     shapes = {path: np.shape(x) for path, x in trees.by_name(params).items()}
     weights = sample(params)

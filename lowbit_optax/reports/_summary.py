@@ -10,6 +10,7 @@ import jax
 from .. import trees
 from ..formats import EXACT
 from ..transforms import QuantizedState, RoundWeightsState, batch_shape, read_moments
+from ..trees import PyTree
 
 REASONS = {
     "full_precision": "full_precision",
@@ -100,11 +101,11 @@ def _line(path: str, rows: list[Row]) -> tuple[str, str, str, str, str]:
     return path, formats, *sizes, why
 
 
-def summary(state: Any) -> Summary:
+def summary(state: PyTree) -> Summary:
     """Reports the format and size of each array of state, and why any is wider than asked.
 
     Args:
-        state: Any optimizer state, or its shapes from `jax.eval_shape`. Ours may sit anywhere in it.
+        state: PyTree optimizer state, or its shapes from `jax.eval_shape`. Ours may sit anywhere in it.
 
     Returns:
         A `Summary`, which prints as a table.

@@ -1,14 +1,20 @@
 """`quantize`, and the optimizers and tools built on it."""
 
-from ._anyprecision import anyprecision_adamw
 from ._convert import dequantize, import_state
 from ._moments import decode
-from ._optimizers import (
+from ._options import STABLE_EMBEDDING, WIDTHS, Bits, Config, Options, WeightRounding, Width, by_path
+from ._quantize import quantize
+from ._rounding import RoundWeightsState, residual_unit, round_weights
+from ._shardings import state_shardings
+from ._state import Moment, QuantizedState, Storage, batch_shape, holds_quantized, is_quantized, read_moments
+from ._step import step
+from .optimizers import (
     adagrad,
     adam,
     adamw,
     ademamix,
     amsgrad,
+    anyprecision_adamw,
     lamb,
     lars,
     lion,
@@ -22,12 +28,6 @@ from ._optimizers import (
     sgd,
     trace,
 )
-from ._options import STABLE_EMBEDDING, WIDTHS, Bits, Config, Options, WeightRounding, Width, by_path
-from ._quantize import quantize
-from ._rounding import RoundWeightsState, residual_unit, round_weights
-from ._shardings import state_shardings
-from ._state import Moment, QuantizedState, Storage, batch_shape, holds_quantized, is_quantized, read_moments
-from ._step import step
 
 __all__ = [
     "STABLE_EMBEDDING",

@@ -13,6 +13,7 @@ import optax
 import optax.contrib
 
 from .. import fusion, trees
+from ..trees import PyTree
 from ._halves import is_half
 from ._handover import Handover, is_ours
 
@@ -82,7 +83,7 @@ def _try_the_rest(chain: Mapping[str, Any], paths: Sequence[str]) -> tuple[list[
     if not rest:
         return [], []
 
-    def run(updates: Any) -> Any:
+    def run(updates: PyTree) -> Any:
         for update, state in rest:
             with handover.offered_to(state) as offered:
                 updates, _ = update(updates, offered, params, **chain["extra_args"])

@@ -1,7 +1,6 @@
 """Refuses gradients and states that do not belong with an optimizer, by name and before anything is written."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -9,12 +8,13 @@ from .. import trees
 from ..formats import EXACT
 from ..formats.catalog import signed_formats
 from ..roles import Role
+from ..trees import PyTree
 from ._options import Request
 from ._state import SHARED, Moment, Storage
 from ._survey import like_gradients
 
 
-def check_gradients(moments: Mapping[str, list[Moment]], grads: Any, params: Any, in_shard_map: bool) -> None:
+def check_gradients(moments: Mapping[str, list[Moment]], grads: PyTree, params: PyTree, in_shard_map: bool) -> None:
     gradients = trees.by_name(grads)
     weights = {} if params is None else trees.by_name(like_gradients(params))
     for path, group in moments.items():

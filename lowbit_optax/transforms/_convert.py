@@ -10,17 +10,18 @@ import optax
 
 from .. import trees
 from ..formats import EXACT
+from ..trees import PyTree
 from ._handover import is_ours
 from ._moments import decode, encode
 from ._revive import revive
 from ._state import Moment, QuantizedState, batch_shape, is_quantized, read_groups, write_moments
 
 
-def dequantize(state: Any) -> Any:
+def dequantize(state: PyTree) -> PyTree:
     """The state that plain Optax would hold.
 
     Args:
-        state: Any optimizer state. Ours may sit anywhere in it, as in a chain.
+        state: PyTree optimizer state. Ours may sit anywhere in it, as in a chain.
 
     Returns:
         The same tree, with each `QuantizedState` replaced by the wrapped optimizer's state in float32.
@@ -28,7 +29,7 @@ def dequantize(state: Any) -> Any:
     return jax.tree.map(lambda node: _dequantize(node) if is_quantized(node) else node, state, is_leaf=is_quantized)
 
 
-def _dequantize(state: QuantizedState) -> Any:
+def _dequantize(state: QuantizedState) -> PyTree:
     if batch_shape(state):
         return jax.vmap(_dequantize)(state)
     values = trees.by_name(state.inner)
@@ -37,7 +38,7 @@ def _dequantize(state: QuantizedState) -> Any:
     return trees.with_leaves(state.inner, values.values())
 
 
-def import_state(tx: optax.GradientTransformation, optax_state: Any, params: Any) -> Any:
+def import_state(tx: optax.GradientTransformation, optax_state: PyTree, params: PyTree) -> PyTree:
     """Carries a running job on under `tx`.
 
     Args:
@@ -65,7 +66,7 @@ def import_state(tx: optax.GradientTransformation, optax_state: Any, params: Any
     return structure.unflatten(_import(trees.name(keys), node, source) for (keys, node), source in zip(nodes, sources))
 
 
-def _import(path: str, template: Any, source: Any) -> Any:
+def _import(path: str, template: PyTree, source: PyTree) -> PyTree:
     if not is_ours(template):
         return _like(path, template, dequantize(source))
     if is_ours(source):
@@ -76,7 +77,7 @@ def _import(path: str, template: Any, source: Any) -> Any:
     return _import_moments(template, source) if is_quantized(template) else template
 
 
-def _import_moments(template: QuantizedState, source: Any) -> QuantizedState:
+def _import_moments(template: QuantizedState, source: PyTree) -> QuantizedState:
     stored = {m.place: group for group in read_groups(source) for m in group} if is_quantized(source) else {}
     given, blank = trees.by_name(source.inner if is_quantized(source) else source), trees.by_name(template.inner)
     for place in sorted(given.keys() ^ blank.keys()):
@@ -110,7 +111,7 @@ def _import_moments(template: QuantizedState, source: Any) -> QuantizedState:
     return write_moments(template, trees.with_leaves(template.inner, rest), moments)
 
 
-def _like(path: str, template: Any, array: Any) -> Any:
+def _like(path: str, template: PyTree, array: Any) -> Any:
     _check_shape(path, np.shape(template), array)
     return _placed(template, array) if isinstance(template, jax.Array) else array
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from ..trees import PyTree
+
 if TYPE_CHECKING:
     from ._rounding import Rounding
 
@@ -31,7 +33,7 @@ class Handover:
     requests: list[tuple["Rounding", list[str]]] = dataclasses.field(default_factory=list)
 
     @contextlib.contextmanager
-    def offered_to(self, state: Any) -> Iterator[Any]:
+    def offered_to(self, state: PyTree) -> Iterator[Any]:
         """`state` with this in each of our parts of it."""
         token = _open.set(self)
         try:
@@ -54,16 +56,16 @@ def without_handover(residuals: dict[str, Any]) -> dict[str, Any]:
     return {key: group for key, group in residuals.items() if key != KEY}
 
 
-def is_ours(node: Any) -> bool:
+def is_ours(node: object) -> bool:
     return getattr(node, "_fields", ())[:1] == ("dither_step",) and hasattr(node, "residuals")
 
 
-def our_parts(state: Any) -> list[Any]:
+def our_parts(state: PyTree) -> list[Any]:
     """The states of our transformations, wherever they sit in `state`."""
     return list(filter(is_ours, jax.tree.leaves(state, is_leaf=is_ours)))
 
 
-def map_residuals(function: Callable[[dict[str, Any]], dict[str, Any]], state: Any) -> Any:
+def map_residuals(function: Callable[[dict[str, Any]], dict[str, Any]], state: PyTree) -> PyTree:
     def mapped(node: Any) -> Any:
         return node._replace(residuals=function(node.residuals)) if is_ours(node) else node
 

@@ -10,6 +10,7 @@ import optax
 
 from .. import trees
 from ..formats import EXACT
+from ..trees import PyTree
 from ._moments import encode, layout_of
 from ._options import Config
 from ._placement import full
@@ -18,7 +19,7 @@ from ._state import Moment, QuantizedState, grouped
 from ._survey import like_gradients, widen
 
 
-def initial_state(inner: optax.GradientTransformation, plan: Plan, options: Config, params: Any) -> QuantizedState:
+def initial_state(inner: optax.GradientTransformation, plan: Plan, options: Config, params: PyTree) -> QuantizedState:
     weights = trees.by_name(like_gradients(params))
     types = trees.by_name(plan.inner)
     filled = {m.place for m in plan.moments if plan.fills[m.place] is not None}

@@ -13,7 +13,7 @@ import optax
 
 from .. import trees
 from ..dispatch import Implementation
-from ..trees import PyTree
+from ..trees import KeyPath, PyTree
 from ._state import SHARED
 
 Width: TypeAlias = Literal[2, 4, 8, 16, 32, "fp8", "bfloat16", "rank1", "factored"]
@@ -25,6 +25,7 @@ WIDTHS: tuple[Width, ...] = get_args(Width)
 ROUNDINGS: tuple[WeightRounding, ...] = get_args(WeightRounding)
 STABLE_EMBEDDING = "stable_embedding"  # A parameter of this name keeps its state in 32 bits.
 _DEFAULT_WIDTH: Width = 8
+_REPLACED_BY_BITS = ("mu_dtype", "accumulator_dtype")
 
 
 class StorageOptions(TypedDict, total=False):
@@ -43,7 +44,13 @@ class StateOptions(StorageOptions, total=False):
     bits: Bits
 
 
-class Options(StateOptions, total=False):
+class RoundingOptions(StorageOptions, total=False):
+    """The options of an optimizer that has its own arguments for the formats."""
+
+    weight_rounding: WeightRounding | None
+
+
+class Options(StateOptions, RoundingOptions, total=False):
     """The options of `quantize` and of every optimizer, to annotate a dictionary of them.
 
     Args:
@@ -54,8 +61,6 @@ class Options(StateOptions, total=False):
         >>> options: lowbit.Options = {"bits": 4, "full_precision": "*embed*"}
         >>> tx = lowbit.adamw(1e-3, **options)
     """
-
-    weight_rounding: WeightRounding | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +88,15 @@ class Config:
     weight_rounding: WeightRounding | None = None
     implementation: Implementation | None = None
 
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Config":
+        for name, value in options.items():
+            if name in _REPLACED_BY_BITS and value is not None:  # Configurations often spell out Optax's default.
+                raise TypeError(f"There is no {name} here. Use bits, for example bits='bfloat16'.")
+            if name not in (*DEFAULTS, *_REPLACED_BY_BITS):
+                raise TypeError(f"Unexpected keyword argument {name!r}. The options are {', '.join(DEFAULTS)}.")
+        return cls(**{name: value for name, value in options.items() if name in DEFAULTS})
+
     def __post_init__(self) -> None:
         if not callable(self.bits):
             _check_label(self.bits, "bits")
@@ -94,7 +108,7 @@ class Config:
         check_choice("weight_rounding", self.weight_rounding, (*ROUNDINGS, None))
         check_choice("implementation", self.implementation, (*get_args(Implementation), None))
 
-    def requests(self, params: Any, sizes: Mapping[str, int]) -> dict[str, Request]:
+    def requests(self, params: PyTree, sizes: Mapping[str, int]) -> dict[str, Request]:
         """The request for each path in `sizes`, which counts the elements of whole arrays."""
         # Rules see the same bare shapes in `init` and in `update`, whatever Flax has wrapped them in.
         tree = jax.tree.map(_shape_of, trees.unbox(params))
@@ -117,7 +131,7 @@ class Config:
 
         return {path: shared(size) if path == SHARED else request(path, size) for path, size in sizes.items()}
 
-    def _full_precision(self, tree: Any) -> dict[str, Any]:
+    def _full_precision(self, tree: PyTree) -> dict[str, Any]:
         mask: Any = [self.full_precision] if isinstance(self.full_precision, str) else self.full_precision
         if mask is None:
             return {}
@@ -134,7 +148,10 @@ class Config:
         return flags
 
 
-def by_path(rules: Mapping[str, Label], default: Label = _DEFAULT_WIDTH) -> Callable[[Any], Any]:
+DEFAULTS = {field.name: field.default for field in dataclasses.fields(Config)}
+
+
+def by_path(rules: Mapping[str, Label], default: Label = _DEFAULT_WIDTH) -> Callable[[PyTree], PyTree]:
     """A label function for `bits` that chooses each parameter's format by its path.
 
     Args:
@@ -155,7 +172,7 @@ def by_path(rules: Mapping[str, Label], default: Label = _DEFAULT_WIDTH) -> Call
         _check_label(label, f"by_path's rule for {pattern!r}")
     _check_label(default, "by_path's default")
 
-    def labels(params: Any) -> Any:
+    def labels(params: PyTree) -> PyTree:
         chosen: dict[str, Label] = {}
         for pattern, label in rules.items():
             paths = _matches(pattern, params, "by_path")
@@ -183,7 +200,7 @@ def _check_label(label: Any, where: str) -> None:
             )
 
 
-def _is_integer(value: Any) -> bool:
+def _is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
@@ -191,7 +208,7 @@ def _shape_of(leaf: Any) -> Any:
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf
 
 
-def _matches(pattern: str, tree: Any, option: str) -> list[str]:
+def _matches(pattern: str, tree: PyTree, option: str) -> list[str]:
     # What `optax.masked` or `partition` has hidden is still a real path, so naming it is no misspelling.
     flat = jax.tree.leaves_with_path(trees.unbox(tree), is_leaf=lambda node: isinstance(node, optax.MaskedNode))
     paths = [trees.name(keys) for keys, _ in flat]
@@ -208,11 +225,11 @@ def _matches(pattern: str, tree: Any, option: str) -> list[str]:
     )
 
 
-def _spread(values: Any, tree: Any, option: str) -> dict[str, Any]:
+def _spread(values: PyTree, tree: PyTree, option: str) -> dict[str, Any]:
     """The value for each of the tree's paths. As in Optax, one value may stand for a whole subtree."""
     spread: dict[str, Any] = {}
 
-    def walk(keys: tuple[Any, ...], value: Any, node: Any) -> None:
+    def walk(keys: KeyPath, value: Any, node: Any) -> None:
         if not jax.tree.leaves(node):
             return
         if jax.tree_util.all_leaves([value]) or jax.tree_util.all_leaves([node]):

@@ -12,6 +12,7 @@ from .. import trees
 from ..formats import EXACT, choose
 from ..formats.whole import WHOLE
 from ..roles import Role, read
+from ..trees import PyTree
 from ._options import Config, Request
 from ._placement import whole_shape
 from ._state import SHARED, Moment, Storage, holds_quantized, is_quantized
@@ -33,13 +34,13 @@ class Plan(NamedTuple):
         moments: The arrays that the options apply to, as yet with no contents.
     """
 
-    inner: Any
+    inner: PyTree
     fills: dict[str, Any]
     moments: list[Moment]
 
 
 def make_plan(
-    inner: optax.GradientTransformation, options: Config, params: Any, planned: optax.GradientTransformation | None
+    inner: optax.GradientTransformation, options: Config, params: PyTree, planned: optax.GradientTransformation | None
 ) -> Plan:
     """`planned` is the same rule with the first values of the hyperparameters, where `inner` has adjustable ones."""
     start, grads = read(lambda params: inner.init(widen(params)), params), like_gradients(params)
@@ -103,7 +104,7 @@ def _storage(
     return Storage(format.name, str(width), shape, block * format.scaled, why, over if format.relative else "")
 
 
-def _check_not_quantized(state: Any, params: Any) -> None:
+def _check_not_quantized(state: PyTree, params: PyTree) -> None:
     """Around an optimizer of ours, with no other state beside it, the options would have nothing to act on."""
     if holds_quantized(state):
         others = jax.tree.map(lambda node: None if is_quantized(node) else node, state, is_leaf=is_quantized)

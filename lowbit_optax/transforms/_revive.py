@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from .. import trees
+from ..trees import PyTree
 from ._handover import is_ours
 from ._rounding import RoundWeightsState
 from ._state import QuantizedState
@@ -13,7 +14,7 @@ from ._state import QuantizedState
 _KINDS = {frozenset(kind._fields): kind for kind in (QuantizedState, RoundWeightsState)}
 
 
-def revive(saved: Any, template: Any) -> Any:
+def revive(saved: PyTree, template: PyTree) -> PyTree:
     """`saved` with our states in place of their dicts, and as far as it fits, in the structure of `template`."""
     if not isinstance(saved, Mapping | list) or any(map(is_ours, jax.tree.leaves(saved, is_leaf=is_ours))):
         return saved
@@ -37,6 +38,6 @@ def _was_box(node: Any) -> bool:
     return isinstance(node, Mapping) and node.keys() == {"value"} and hasattr(node["value"], "shape")
 
 
-def _parts(state: Any) -> dict[str, Any]:
+def _parts(state: PyTree) -> dict[str, Any]:
     nodes = jax.tree.leaves_with_path(trees.unbox(state), is_leaf=is_ours)
     return {trees.name(keys): node for keys, node in nodes}

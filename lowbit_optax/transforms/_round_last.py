@@ -12,17 +12,20 @@ import numpy as np
 import optax
 
 from .. import fusion, trees
+from ..trees import KeyPath, PyTree
 from ._halves import is_half, rounded
 from ._handover import Handover, is_ours, map_residuals, our_parts, without_handover
 from ._rounding import Rounding, fresh_noise
 
 
-def has_weights_to_round(params: Any, state: Any) -> bool:
+def has_weights_to_round(params: PyTree, state: PyTree) -> bool:
     parts = our_parts(state)
     return bool(parts) and (any(map(is_half, jax.tree.leaves(params))) or any(part.residuals for part in parts))
 
 
-def update_and_round(update: Callable[[Any], tuple[Any, Any]], grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+def update_and_round(
+    update: Callable[[Any], tuple[Any, Any]], grads: PyTree, state: PyTree, params: PyTree
+) -> tuple[PyTree, PyTree]:
     """The new parameters and state. `update` takes the state. Runs under `fuse`."""
     weights = trees.by_name(params)
     places = _places(params)
@@ -68,13 +71,13 @@ class _WeightNoise:
         return fresh_noise(like, source, self.step, path)
 
 
-def _places(params: Any) -> dict[str, str]:
+def _places(params: PyTree) -> dict[str, str]:
     """Each weight's path, by the paths that a transformation may know it by. Under lookahead it sees the fast ones."""
     fast = trees.by_name(params.fast) if isinstance(params, optax.LookaheadParams) else ()
     return {path: trees.join("fast", path) for path in fast} | {path: path for path in trees.by_name(params)}
 
 
-def _shared_gradients(graph: fusion.Graph, grads: Any) -> dict[str, Any]:
+def _shared_gradients(graph: fusion.Graph, grads: PyTree) -> dict[str, Any]:
     """The gradients that noise may depend on. One that the chain ignores need never be computed."""
     if graph.communicates:  # Replicas that average their gradients within the chain have only its results in common.
         return {}
@@ -94,10 +97,10 @@ def _roundings(handover: Handover, weights: dict[str, Any], places: dict[str, st
     return chosen
 
 
-def _round_state(state: Any, types: Any, noise: _WeightNoise) -> Any:
+def _round_state(state: PyTree, types: PyTree, noise: _WeightNoise) -> PyTree:
     """Optax's own parts of a chain keep 16-bit state for 16-bit weights, such as schedule-free's copy of them."""
 
-    def narrowed(keys: tuple[Any, ...], array: Any, aval: Any) -> Any:
+    def narrowed(keys: KeyPath, array: Any, aval: Any) -> Any:
         if is_ours(array):
             return jax.tree.map(lambda x, aval: x.astype(aval.dtype) if is_half(aval) else x, array, aval)
         if jax.typeof(array).dtype == aval.dtype:

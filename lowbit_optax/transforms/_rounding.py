@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from .. import fusion, trees
+from ..trees import PyTree
 from ._callers import rounded_by_no_later_part
 from ._halves import HALVES, compensated, dithered, is_half, residual_unit, stirred, update_to
 from ._handover import KEY, with_open_handover, without_handover
@@ -50,15 +51,15 @@ def round_weights(mode: str = "stochastic") -> optax.GradientTransformation:
     check_choice("mode", mode, ROUNDINGS)
     rounding = Rounding(mode)
 
-    def init(params: Any) -> RoundWeightsState:
+    def init(params: PyTree) -> RoundWeightsState:
         return RoundWeightsState(jnp.zeros((), np.uint32), rounding.init(params))
 
     @functools.partial(fusion.fuse, takes_gradients=True)
-    def advance(updates: Any, state: RoundWeightsState, params: Any, paths: Collection[str]) -> Any:
+    def advance(updates: PyTree, state: RoundWeightsState, params: PyTree, paths: Collection[str]) -> Any:
         updates, residuals = rounding.apply(updates, updates, state.residuals, params, paths, state.dither_step)
         return updates, RoundWeightsState(state.dither_step + 1, residuals)
 
-    def update(updates: Any, state: RoundWeightsState, params: Any = None) -> tuple[Any, RoundWeightsState]:
+    def update(updates: PyTree, state: RoundWeightsState, params: PyTree = None) -> tuple[PyTree, RoundWeightsState]:
         return advance(updates, state, params, rounding.to_round_now(updates, state.residuals, params))
 
     return optax.GradientTransformation(init, update)
@@ -105,7 +106,7 @@ class Rounding:
     def key(self) -> str:
         return f"v1 mode={self.mode} dtype={self.residual_type}" if self.residual_type else "v1 no residuals"
 
-    def init(self, params: Any) -> dict[str, dict[str, Any]]:
+    def init(self, params: PyTree) -> dict[str, dict[str, Any]]:
         residuals = {}
         for (path, param), (_, box) in zip(trees.by_name(params).items(), trees.entries(params)):
             if self.residual_type and self._applies(param):
@@ -117,7 +118,7 @@ class Rounding:
         has_halves = any(map(is_half, jax.tree.leaves(params)))
         return with_open_handover({self.key: residuals} if has_halves or residuals else {})
 
-    def to_round_now(self, grads: Any, residuals: Any, params: Any) -> frozenset[str]:
+    def to_round_now(self, grads: PyTree, residuals: PyTree, params: PyTree) -> frozenset[str]:
         """The paths whose updates `apply` is to round. `step`, or a later part of the chain, rounds the others."""
         tree = grads if params is None else params
         if not residuals and not any(map(self._applies, jax.tree.leaves(tree))):
@@ -135,8 +136,8 @@ class Rounding:
         return frozenset(rounded_by_no_later_part(paths) if paths and self.mode != "nearest" else ())
 
     def apply(
-        self, updates: Any, grads: Any, residuals: Any, params: Any, paths: Collection[str], step: jax.Array
-    ) -> tuple[Any, Any]:
+        self, updates: PyTree, grads: PyTree, residuals: PyTree, params: PyTree, paths: Collection[str], step: jax.Array
+    ) -> tuple[PyTree, PyTree]:
         """The updates, rounded at `paths` and in the types of 16-bit `grads`, and the residuals. Runs under `fuse`."""
         new, gradients, weights = trees.by_name(updates), trees.by_name(grads), trees.by_name(params)
         carried = dict(residuals.get(self.key, {}))
@@ -162,7 +163,7 @@ class Rounding:
     def _applies(self, weight: Any) -> bool:
         return hasattr(weight, "dtype") and weight.dtype in self.dtypes
 
-    def _check(self, residuals: Any, paths: list[str]) -> None:
+    def _check(self, residuals: PyTree, paths: list[str]) -> None:
         found = {path: key for key, group in residuals.items() for path in group}
         expected = dict.fromkeys(paths, self.key) if self.residual_type else {}
         for path in sorted(found.keys() | expected.keys()):

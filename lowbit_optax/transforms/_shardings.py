@@ -7,11 +7,12 @@ import optax
 from jax.sharding import NamedSharding
 
 from .. import trees
+from ..trees import PyTree
 from ._placement import fit
 from ._state import is_quantized, read_groups
 
 
-def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: Any = None) -> Any:
+def state_shardings(tx: optax.GradientTransformation, params: PyTree, shardings: PyTree = None) -> PyTree:
     """A sharding for each array of `tx`'s state, for `jit(tx.init, out_shardings=...)` and for restoring.
 
     Whatever follows a parameter is split as it is, as far as its own shape divides. The rest is replicated.
@@ -48,7 +49,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
     return trees.with_leaves(state, result)
 
 
-def _owners(state: Any, shapes: dict[str, Any]) -> dict[int, str | None]:
+def _owners(state: PyTree, shapes: dict[str, Any]) -> dict[int, str | None]:
     """For codes and scales, by identity: the path of the parameter whose shape their moment has, if it has one's."""
     nodes = jax.tree.leaves(state, is_leaf=is_quantized)
     moments = [moment for node in filter(is_quantized, nodes) for group in read_groups(node) for moment in group]

@@ -19,6 +19,7 @@ from .. import trees
 from ..blocks import Layout
 from ..formats import FORMATS, Format
 from ..formats.whole import WHOLE
+from ..trees import PyTree
 
 VERSION = 1
 SHARED = "(all)"  # In place of a parameter's path, for a moment that spans several, as under `optax.flatten`.
@@ -40,7 +41,7 @@ class QuantizedState(NamedTuple):
     """
 
     dither_step: jax.Array
-    inner: Any
+    inner: PyTree
     scales: dict[str, dict[str, dict[str, Any]]]
     residuals: dict[str, dict[str, Any]]
 
@@ -131,11 +132,11 @@ class Moment:
         return self.storage.at or trees.join(self.name, self.path)
 
 
-def is_quantized(node: Any) -> bool:
+def is_quantized(node: object) -> bool:
     return isinstance(node, QuantizedState)
 
 
-def holds_quantized(state: Any) -> bool:
+def holds_quantized(state: PyTree) -> bool:
     return any(map(is_quantized, jax.tree.leaves(state, is_leaf=is_quantized)))
 
 
@@ -165,12 +166,12 @@ def read_groups(state: QuantizedState) -> list[list[Moment]]:
     return grouped(moment for moments in read_moments(state).values() for moment in moments)
 
 
-def batch_shape(state: Any) -> tuple[int, ...]:
+def batch_shape(state: PyTree) -> tuple[int, ...]:
     """The leading axes that `vmap` has given every array of one of our states."""
     return np.shape(jax.tree.leaves(state.dither_step)[0])
 
 
-def write_moments(state: QuantizedState, inner: Any, moments: Iterable[Moment]) -> QuantizedState:
+def write_moments(state: QuantizedState, inner: PyTree, moments: Iterable[Moment]) -> QuantizedState:
     """`state` with the arrays of `moments`, and the rest of the wrapped optimizer's state from `inner`."""
     leaves = trees.by_name(inner)
     scales = jax.tree.map(lambda array: array, state.scales)

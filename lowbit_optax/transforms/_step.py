@@ -6,10 +6,13 @@ from typing import Any
 import optax
 
 from .. import fusion
+from ..trees import PyTree
 from ._round_last import has_weights_to_round, update_and_round
 
 
-def step(tx: optax.GradientTransformation, grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+def step(
+    tx: optax.GradientTransformation, grads: PyTree, state: PyTree, params: PyTree, **extra: Any
+) -> tuple[PyTree, PyTree]:
     """`tx.update` and then `optax.apply_updates`, fused so that the updates never reach memory.
 
     If `tx` has one of our transformations anywhere in it, 16-bit weights are rounded once, after the whole of it.
@@ -38,7 +41,9 @@ def step(tx: optax.GradientTransformation, grads: Any, state: Any, params: Any, 
 
 
 @fusion.fuse
-def _update_and_apply(params: Any, state: Any, grads: Any, extra: dict[str, Any], update: Any) -> tuple[Any, Any]:
+def _update_and_apply(
+    params: PyTree, state: PyTree, grads: PyTree, extra: dict[str, Any], update: Any
+) -> tuple[PyTree, PyTree]:
     if has_weights_to_round(params, state):
         return update_and_round(lambda state: update(grads, state, params, **extra), grads, state, params)
     updates, state = update(grads, state, params, **extra)

@@ -11,6 +11,7 @@ import optax
 
 from .. import trees
 from ..roles import Reading, Role, find_roles, read
+from ..trees import KeyPath, PyTree
 from ._rounding import HALVES, is_half
 from ._state import SHARED
 
@@ -29,12 +30,12 @@ class Owner(NamedTuple):
     follows: bool = True
 
 
-def widen(tree: Any) -> Any:
+def widen(tree: PyTree) -> PyTree:
     """16-bit floats as float32. The wrapped optimizer sees only these, so its state and its math are float32."""
     return jax.tree.map(lambda x: x.astype(np.float32) if is_half(x) else x, tree)
 
 
-def like_gradients(params: Any) -> Any:
+def like_gradients(params: PyTree) -> PyTree:
     return params.fast if isinstance(params, optax.LookaheadParams) else params
 
 
@@ -47,14 +48,18 @@ def abstract(aval: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, manual_axis_type=aval.manual_axis_type)
 
 
-def read_update(inner: optax.GradientTransformation, grads: Any, state: Any, params: Any, extra: Any) -> Reading:
-    def update(grads: Any, state: Any, params: Any, extra: Any) -> Any:
+def read_update(
+    inner: optax.GradientTransformation, grads: PyTree, state: PyTree, params: PyTree, extra: Any
+) -> Reading:
+    def update(grads: PyTree, state: PyTree, params: PyTree, extra: Any) -> Any:
         return inner.update(widen(grads), state, widen(params), **extra)
 
     return read(update, grads, state, params, extra, state=1)
 
 
-def survey(inner: optax.GradientTransformation, params: Any, state: Any, fills: Mapping[str, Any]) -> dict[str, Role]:
+def survey(
+    inner: optax.GradientTransformation, params: PyTree, state: PyTree, fills: Mapping[str, Any]
+) -> dict[str, Role]:
     """The role of each array in `fills`, from an update with stand-ins for the extra arguments that it asks for."""
     params = jax.tree.map(lambda x: abstract(jax.typeof(x)) if hasattr(x, "dtype") else x, params)
     grads = like_gradients(params)
@@ -80,13 +85,13 @@ def _wanted(error: Exception) -> set[str]:
     return set(re.findall(names, str(error)) or ["value"])
 
 
-def _stand_in(name: str, grads: Any, unknown: Any) -> Any:
+def _stand_in(name: str, grads: PyTree, unknown: Any) -> Any:
     if name.endswith("_fn"):
         return lambda params, **_: optax.tree.norm(params, squared=True)
     return {"grad": grads, "value": jax.ShapeDtypeStruct((), np.float32)}.get(name, unknown)
 
 
-def followers(state: Any, params: Any) -> Iterator[tuple[str, Owner]]:
+def followers(state: PyTree, params: PyTree) -> Iterator[tuple[str, Owner]]:
     """Each float32 array of state that has a parameter's shape and ends in its path."""
     weights = {keys: leaf for (keys, _), leaf in zip(trees.entries(params), jax.tree.leaves(params))}
     for (keys, _), array in zip(trees.entries(state), jax.tree.leaves(state)):
@@ -98,7 +103,7 @@ def followers(state: Any, params: Any) -> Iterator[tuple[str, Owner]]:
                 break
 
 
-def owners(state: Any, params: Any, roles: Mapping[str, Role]) -> dict[str, Owner]:
+def owners(state: PyTree, params: PyTree, roles: Mapping[str, Role]) -> dict[str, Owner]:
     """The owner of each follower, and of each moment elsewhere in the state, which its gradients give away."""
     found, weights = dict(followers(state, params)), trees.by_name(params)
     keys_of = {trees.name(keys): keys for keys, _ in trees.entries(params)}
@@ -132,7 +137,7 @@ def _is_worth_storing(array: Any, weights: Sequence[Any]) -> bool:
     return array.size >= weights[0].size or not is_summary
 
 
-def _without(keys: tuple[Any, ...], part: tuple[Any, ...]) -> tuple[Any, ...]:
+def _without(keys: KeyPath, part: KeyPath) -> tuple[Any, ...]:
     """An array's keys less its parameter's, or less the position that stands for them in a list."""
     for start in reversed(range(len(keys) - len(part) + 1)) if part else ():
         if keys[start : start + len(part)] == part:

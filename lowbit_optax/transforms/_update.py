@@ -10,6 +10,7 @@ import optax
 from .. import trees
 from ..formats import EXACT
 from ..roles import Role, find_roles
+from ..trees import PyTree
 from ._checks import check_gradients, check_roles, check_storage
 from ._idle import store_changes
 from ._moments import Parameter, at_rest
@@ -21,13 +22,13 @@ from ._survey import may_be_moment, read_update, widen
 def update_moments(
     inner: optax.GradientTransformation,
     options: Config,
-    grads: Any,
+    grads: PyTree,
     state: QuantizedState,
-    params: Any,
+    params: PyTree,
     extra: dict[str, Any],
     use_kernels: bool,
     is_adjustable: bool,
-) -> tuple[Any, QuantizedState]:
+) -> tuple[PyTree, QuantizedState]:
     """The float32 updates, and the state with its new moments. With `use_kernels` it must run under `fuse`.
 
     `is_adjustable` says that decay rates which are not plain numbers may have risen since the formats were chosen.
@@ -57,7 +58,12 @@ def update_moments(
 
 
 def _run(
-    inner: optax.GradientTransformation, groups: list[list[Moment]], grads: Any, state: Any, params: Any, extra: Any
+    inner: optax.GradientTransformation,
+    groups: list[list[Moment]],
+    grads: PyTree,
+    state: PyTree,
+    params: PyTree,
+    extra: Any,
 ) -> tuple[Any, dict[str, Role]]:
     """The updates, the new float32 state, and its roles in this very update if any of it is quantized."""
     moments = [moment for group in groups for moment in group]
