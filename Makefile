@@ -19,6 +19,7 @@ lint: .venv/dev-ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 test-core: .venv/dev-ready
 	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/dispatch

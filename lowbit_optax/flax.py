@@ -1,12 +1,13 @@
 """Layers for Flax linen."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from .transforms import STABLE_EMBEDDING
+
+__all__ = ["StableEmbed"]
 
 
 class StableEmbed(nn.Module):
@@ -20,12 +21,16 @@ class StableEmbed(nn.Module):
         dtype: The type of the result; by default that of the parameters.
         param_dtype: The type of the parameters.
         embedding_init: Initialises the table. Wrap it in `nn.with_partitioning` to shard it.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, lowbit_optax as lowbit
+        >>> variables = lowbit.flax.StableEmbed(100, 16).init(jax.random.key(0), jnp.arange(4))
     """
 
     num_embeddings: int
     features: int
-    dtype: Any = None
-    param_dtype: Any = jnp.float32
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
     embedding_init: nn.initializers.Initializer = nn.initializers.xavier_uniform()
 
     def setup(self) -> None:

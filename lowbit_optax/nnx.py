@@ -1,10 +1,11 @@
 """Layers for Flax NNX."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
+
+__all__ = ["StableEmbed"]
 
 
 class StableEmbed(nnx.Module):
@@ -19,6 +20,11 @@ class StableEmbed(nnx.Module):
         param_dtype: The type of the parameters.
         embedding_init: Initialises the table. Wrap it in `nnx.with_partitioning` to shard it.
         rngs: The source of the initial values.
+
+    Example:
+        >>> import flax.nnx, jax.numpy as jnp, lowbit_optax as lowbit
+        >>> lowbit.nnx.StableEmbed(100, 16, rngs=flax.nnx.Rngs(0))(jnp.arange(4)).shape
+        (4, 16)
     """
 
     def __init__(
@@ -26,8 +32,8 @@ class StableEmbed(nnx.Module):
         num_embeddings: int,
         features: int,
         *,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
         embedding_init: nnx.Initializer = nnx.initializers.xavier_uniform(),  # noqa: B008
         rngs: nnx.Rngs,
     ) -> None:

@@ -1,8 +1,10 @@
 """The notebooks, the docstrings and the manual's JAX examples all run."""
 
 import doctest
+import inspect
 import pathlib
 import re
+import typing
 
 import nbclient
 import nbformat
@@ -24,11 +26,29 @@ def test_a_notebook_runs_and_plots(path):
     assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
 
 
-@pytest.mark.parametrize("name", ["quantize", "step", "by_path", "round_weights", "import_state"])
-def test_a_docstring_example_runs(name):
-    (example,) = doctest.DocTestFinder().find(getattr(lowbit, name), name, globs={})
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (lowbit, lowbit.flax, lowbit.nnx, lowbit.torch)
+    for name in module.__all__
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstring_example_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {}, name, None, None)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if not typing.is_typeddict(PUBLIC[name])])
+def test_a_docstring_lists_every_argument(name):
+    listed = set()
+    for names in re.findall(r"^ {4}([*\w, ]+):", inspect.getdoc(PUBLIC[name]), re.MULTILINE):
+        listed.update(re.findall(r"\w+", names))
+    constructor = getattr(PUBLIC[name], "__dict__", {}).get("__init__", PUBLIC[name])
+    arguments = inspect.signature(inspect.unwrap(constructor)).parameters
+    assert arguments.keys() - {"self", "parent", "name"} <= listed  # linen adds the last two.
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from ..backends import xla
 from ..blocks import Layout, Leaf, Program, without_rows
+from ..trees import PyTree
 from . import _platforms, _shards
 
 # The `value` of a "select_n" that always takes its first choice, and has the derivative of its second.
@@ -43,15 +44,20 @@ def launch(
 # Leaves of one shape are traced and lowered once.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _launch(
-    program: Program, layouts: tuple[Layout, ...], wanted: Any, implementation: str | None, operands: Any, after: Any
+    program: Program,
+    layouts: tuple[Layout, ...],
+    wanted: Any,
+    implementation: str | None,
+    operands: PyTree,
+    after: PyTree,
 ) -> list[list[jax.Array]]:
-    def as_leaves(operands: Any) -> list[Leaf]:
+    def as_leaves(operands: PyTree) -> list[Leaf]:
         filled = [[first if x is None else x for first, x in zip(operands[0], own)] for own in operands]
         return list(map(Leaf, layouts, filled))
 
     @jax.custom_jvp
     @jax.custom_batching.sequential_vmap
-    def in_kernel(operands: Any, after: Any) -> list[list[jax.Array]]:
+    def in_kernel(operands: PyTree, after: PyTree) -> list[list[jax.Array]]:
         leaves = as_leaves(operands)
         if _shards.may_be_split(operands):
             return _shards.run(program, leaves, implementation)

@@ -13,13 +13,14 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 
 from ..blocks import Kind, Layout, Leaf, Port, Program
+from ..trees import PyTree
 from . import _platforms
 
 # For each axis of an array, the mesh axes that split it.
 Split = list[tuple[str, ...]]
 
 
-def may_be_split(operands: Any) -> bool:
+def may_be_split(operands: PyTree) -> bool:
     """Whether XLA might partition these arrays. `in_shardings` can make it do so with no sign of it in their types."""
     mesh = _mesh(operands)
     return jax.device_count() > 1 if mesh.empty else mesh.size > 1 and not mesh.are_all_axes_manual
@@ -28,7 +29,7 @@ def may_be_split(operands: Any) -> bool:
 def without_explicit_axes(function: Callable[[Any], Any], wanted: Any) -> Callable[[Any], Any]:
     """`function` with the mesh's Explicit axes made Auto, so that one rule serves every mesh."""
 
-    def wrapped(operands: Any) -> Any:
+    def wrapped(operands: PyTree) -> Any:
         mesh = _mesh(operands)
         if not mesh.explicit_axes:
             return function(operands)
@@ -39,7 +40,7 @@ def without_explicit_axes(function: Callable[[Any], Any], wanted: Any) -> Callab
     return wrapped
 
 
-def _mesh(operands: Any) -> jax.sharding.AbstractMesh:
+def _mesh(operands: PyTree) -> jax.sharding.AbstractMesh:
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands))]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 

@@ -50,7 +50,7 @@ class Format:
         """Whether each block has an int32 scale word."""
         return True
 
-    def decode(self, codes: Array, scale: Any) -> Array:
+    def decode(self, codes: Array, scale: Array) -> Array:
         """The float32 values of one block."""
         raise NotImplementedError
 

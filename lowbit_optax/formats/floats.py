@@ -23,7 +23,7 @@ class Plain(Format):
     def scaled(self) -> bool:
         return False
 
-    def decode(self, codes: Array, scale: Any) -> Array:
+    def decode(self, codes: Array, scale: Array) -> Array:
         return codes.astype(jnp.float32)
 
     def encode(self, values: Array, old_scale: Any, noise: Noise) -> tuple[Array, None]:

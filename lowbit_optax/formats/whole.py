@@ -20,7 +20,7 @@ class _Sixteenths(Format):
     def scaled(self) -> bool:
         return False
 
-    def decode(self, codes: Array, scale: Any) -> Array:
+    def decode(self, codes: Array, scale: Array) -> Array:
         return (codes + 1).astype(jnp.float32) * (1 / 16)
 
     def encode(self, values: Array, old_scale: Any, noise: Noise) -> tuple[Array, None]:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
+from jax.core import ShapedArray
+from jax.extend import core, source_info_util
 
 from ..blocks import ELEMENTWISE
 
@@ -26,13 +27,16 @@ class Node(NamedTuple):
     outputs: tuple[int, ...]
     context: Any
     effectful: bool = False
+    source: source_info_util.SourceInfo | None = None
 
     @property
     def name(self) -> str:
         return self.primitive.name
 
     def bind(self, args: Sequence[Any]) -> Sequence[jax.Array]:
-        with self.context.manager:
+        source = self.source or source_info_util.new_source_info()  # so that a profile can name the user's line
+        names = source_info_util.current_name_stack() + source.name_stack
+        with self.context.manager, source_info_util.user_context(source.traceback, name_stack=names):
             result = self.primitive.bind(*args, **self.primitive.get_bind_params(self.params))
         return result if self.primitive.multiple_results else [result]
 
@@ -54,7 +58,7 @@ class Graph:
         outputs: The function's results.
     """
 
-    def __init__(self, jaxpr: Any, differentiable: bool = False) -> None:
+    def __init__(self, jaxpr: core.ClosedJaxpr, differentiable: bool = False) -> None:
         self.differentiable = differentiable
         self.avals: list[Any] = []
         self.nodes: list[Node] = []
@@ -104,7 +108,7 @@ class Graph:
         )
         return nodes, literals, tuple(self.avals), self.outputs
 
-    def _comparable(self, param: Any) -> Any:
+    def _comparable(self, param: object) -> Any:
         """A node's parameter, with the jaxprs of branches and loops in a form that a second trace would equal."""
         if type(param) is tuple:
             return tuple(map(self._comparable, param))
@@ -117,7 +121,7 @@ class Graph:
     def _hash(self) -> int:
         return hash(self._identity)
 
-    def _value(self, aval: Any) -> int:
+    def _value(self, aval: ShapedArray) -> int:
         self.avals.append(aval)
         return len(self.avals) - 1
 
@@ -134,13 +138,16 @@ class Graph:
         self.literals[value] = atom.val
         return value
 
-    def _add(self, eqn: Any, primitive: core.Primitive, params: Any, inputs: Iterable[int], avals: Any) -> Node:
-        node = Node(primitive, params, tuple(inputs), tuple(map(self._value, avals)), eqn.ctx, bool(eqn.effects))
+    def _add(
+        self, eqn: core.JaxprEqn, primitive: core.Primitive, params: Any, inputs: Iterable[int], avals: Any
+    ) -> Node:
+        outputs = tuple(map(self._value, avals))
+        node = Node(primitive, params, tuple(inputs), outputs, eqn.ctx, bool(eqn.effects), eqn.source_info)
         self.producers.update(dict.fromkeys(node.outputs, len(self.nodes)))
         self.nodes.append(node)
         return node
 
-    def _inline(self, closed: Any, inputs: Sequence[int], in_jit: bool) -> tuple[int, ...]:
+    def _inline(self, closed: core.ClosedJaxpr, inputs: Sequence[int], in_jit: bool) -> tuple[int, ...]:
         jaxpr = closed.jaxpr
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, array in zip(jaxpr.constvars, closed.consts, strict=True):
@@ -163,7 +170,7 @@ class Graph:
             values.update(zip(eqn.outvars, results))
         return tuple(map(read, jaxpr.outvars))
 
-    def _select(self, eqn: Any, args: Sequence[int], in_jit: bool) -> tuple[int, ...]:
+    def _select(self, eqn: core.JaxprEqn, args: Sequence[int], in_jit: bool) -> tuple[int, ...]:
         """A two-way `cond` as both of its branches and a choice between their results."""
         params = {"new_dtype": np.dtype(bool), "weak_type": False, "sharding": None}
         aval = self.avals[args[0]].update(dtype=np.dtype(bool), weak_type=False)
@@ -181,7 +188,7 @@ class Graph:
             for var, pair in zip(eqn.outvars, zip(*sides))
         )
 
-    def _guard(self, eqn: Any, which: int, side: int, value: int) -> int:
+    def _guard(self, eqn: core.JaxprEqn, which: int, side: int, value: int) -> int:
         """`value`, with no derivative unless `side` is taken. Zero times an untaken branch's NaN would be NaN."""
         aval = self.avals[value]
         if not self.differentiable or value in self.literals or not jnp.issubdtype(aval.dtype, np.inexact):
@@ -200,10 +207,10 @@ def _communicates(primitive: core.Primitive, params: dict[str, Any]) -> bool:
     )
 
 
-def _is_cheap(eqn: Any) -> bool:
+def _is_cheap(eqn: core.JaxprEqn) -> bool:
     if eqn.effects or eqn.params.get("branches_platforms") or jax.sharding.get_abstract_mesh().manual_axes:
         return False
     if eqn.primitive.name in ("jit", "cond"):
         return all(_is_cheap(inner) for jaxpr in core.jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
-    is_scalar = not any(atom.aval.shape for atom in (*eqn.invars, *eqn.outvars))
+    is_scalar = not any(getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars))
     return eqn.primitive.name in _CHEAP or (is_scalar and not any(core.jaxprs_in_params(eqn.params)))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike
 
 from ..blocks import Layout
 from ..formats import Codec, dither
@@ -55,7 +56,7 @@ def encode(
     layout: Layout,
     moments: Sequence[jax.Array],
     old: Encoded,
-    step: jax.Array,
+    step: ArrayLike,
     salt: int,
     implementation: str | None,
 ) -> Encoded:

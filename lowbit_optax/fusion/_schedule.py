@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
+from jax.core import ShapedArray
 
 from ..blocks import REDUCTIONS, Kind, Layout, Port, Program
 from ._graph import Graph, Node
@@ -235,7 +236,7 @@ class _Scheduler:
                 yield time, Launch(program, implementation, tuple(members[first : first + GROUP]))
 
 
-def _input_port(aval: Any, layout: Layout) -> Port:
+def _input_port(aval: ShapedArray, layout: Layout) -> Port:
     """The smallest port that an array can be broadcast to."""
     if aval.size == 1:
         return Port(Kind.SCALAR, aval.dtype)

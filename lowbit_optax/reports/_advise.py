@@ -15,7 +15,8 @@ import optax
 from .. import trees
 from ..transforms import Config, Width, quantize
 from ..trees import PyTree
-from ._summary import summary, table
+from ._summary import summary
+from ._tables import aligned
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -26,6 +27,11 @@ class Advice:
         errors: By path and format, the update's relative error against float32 state.
         sizes: By path and format, the bytes of state.
         choices: The format to use for each path.
+
+    Example:
+        >>> import lowbit_optax as lowbit
+        >>> advice = lowbit.Advice({}, {}, {"a": 4, "b": 4, "embed": 8})
+        >>> tx = lowbit.adamw(1e-3, bits=lowbit.by_path(advice.rules, advice.default))
     """
 
     errors: dict[str, dict[Width, float]]
@@ -53,7 +59,9 @@ class Advice:
         for path in sorted(self.errors, key=lambda path: -sum(self.errors[path].values())):
             lines.append((path, *(f"{self.errors[path][width]:.3f}" for width in widths), str(self.choices[path])))
         rules = f"bits=lowbit.by_path({self.rules!r}, default={self.default!r})"
-        return f"{table(lines, '<' + '>' * (len(widths) + 1))}\n\n{self.bytes:,} bytes of state for these with\n{rules}"
+        return (
+            f"{aligned(lines, '<' + '>' * (len(widths) + 1))}\n\n{self.bytes:,} bytes of state for these with\n{rules}"
+        )
 
 
 def advise(
@@ -85,6 +93,13 @@ def advise(
 
     Returns:
         An `Advice`, which prints as a table, worst first, and a `by_path` rule to paste in.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, lowbit_optax as lowbit, optax
+        >>> params = {"w": jnp.zeros((64, 128))}
+        >>> gradients = ({"w": jax.random.normal(jax.random.key(i), (64, 128))} for i in range(5))
+        >>> lowbit.advise(optax.adam(1e-3), params, gradients, formats=(4, 8), max_error=0.05).choices
+        {'w': 8}
     """
     if max_error is not None and max_bytes is not None:
         raise ValueError("Give max_error or max_bytes, not both.")
@@ -146,8 +161,8 @@ def _measure(
     steps = itertools.count()
     for grads, number in zip(gradients, steps):
         found = {path: np.shape(x) for path, x in trees.by_name(grads).items()}
-        for path, _ in sorted(found.items() ^ shapes.items()):
-            raise ValueError(f"Gradient {number} does not fit the parameters at {path!r}.")
+        if misfits := dict(found.items() ^ shapes.items()):
+            raise ValueError(f"Gradient {number} does not fit the parameters at {min(misfits)!r}.")
         grads, updates = trees.with_leaves(weights, jax.tree.leaves(sample(grads))), {}
         for width, tx in optimizers.items():
             update, states[width] = tx.update(grads, states[width], weights)

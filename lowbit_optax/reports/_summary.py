@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -11,6 +10,7 @@ from .. import trees
 from ..formats import EXACT
 from ..transforms import QuantizedState, RoundWeightsState, batch_shape, read_moments
 from ..trees import PyTree
+from ._tables import Line, aligned, fold
 
 REASONS = {
     "full_precision": "full_precision",
@@ -52,11 +52,16 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """How a state is stored. It prints as a table.
+    """How a state is stored, as `summary` returns it. It prints as a table that fits on a screen.
 
     Attributes:
         rows: One for each array but the scalars.
         weights: The elements of the parameters that have state of ours.
+
+    Example:
+        >>> import jax.numpy as jnp, lowbit_optax as lowbit
+        >>> lowbit.summary(lowbit.adam(1e-3, bits=4).init({"w": jnp.ones((64, 128))})).bits_per_weight
+        8.5
     """
 
     rows: tuple[Row, ...]
@@ -75,30 +80,32 @@ class Summary:
         return 8 * self.bytes / self.weights if self.weights else math.nan
 
     def __repr__(self) -> str:
+        return self.table()
+
+    def table(self, *, folded: bool = True) -> str:
+        """The table as text.
+
+        Args:
+            folded: Whether a long table has one line for all repeats of a layer, and one for all small parameters.
+        """
         by_path: dict[str, list[Row]] = {}
         for row in self.rows:
             by_path.setdefault(row.path, []).append(row)
+        parameters = [_line(path, rows) for path, rows in by_path.items()]
         lines = [("path", "formats", "bytes", "32-bit bytes", "why wider")]
-        lines += [_line(path, rows) for path, rows in by_path.items()]
+        for line in fold(parameters, REASONS["min_size"]) if folded else parameters:
+            lines.append((line.path, line.formats, f"{line.bytes:,}", f"{line.float32_bytes:,}", line.reason))
         share = f"{self.bytes / self.float32_bytes:.1%} of 32-bit" if self.float32_bytes else ""
         per_weight = f", {self.bits_per_weight:.2f} bits per weight" if self.weights else ""
         lines.append(("total", "", f"{self.bytes:,}", f"{self.float32_bytes:,}", share + per_weight))
-        return table(lines, "<<>><")
+        return aligned(lines, "<<>><")
 
 
-def table(lines: Sequence[Sequence[str]], sides: str) -> str:
-    """Aligns cells in columns. A path with control characters in it is quoted, so that it stays text."""
-    cells = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in lines]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    return "\n".join("  ".join(f"{x:{side}{n}}" for x, side, n in zip(line, sides, widths)).rstrip() for line in cells)
-
-
-def _line(path: str, rows: list[Row]) -> tuple[str, str, str, str, str]:
+def _line(path: str, rows: list[Row]) -> Line:
     reasons = {row.reason for row in rows}
     why = reasons.pop() if len(reasons) == 1 else "; ".join(f"{row.moment}: {row.reason}" for row in rows if row.reason)
     formats = ", ".join(f"{row.moment} {row.format}".strip() for row in rows)
-    sizes = (f"{sum(row.bytes for row in rows):,}", f"{sum(row.float32_bytes for row in rows):,}")
-    return path, formats, *sizes, why
+    return Line(path, formats, sum(row.bytes for row in rows), sum(row.float32_bytes for row in rows), why)
 
 
 def summary(state: PyTree) -> Summary:
@@ -108,7 +115,16 @@ def summary(state: PyTree) -> Summary:
         state: PyTree optimizer state, or its shapes from `jax.eval_shape`. Ours may sit anywhere in it.
 
     Returns:
-        A `Summary`, which prints as a table.
+        A `Summary`, which prints as a table. Its `table(folded=False)` lists every parameter of a large model.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, lowbit_optax as lowbit
+        >>> state = jax.eval_shape(lowbit.adamw(1e-3).init, {"w": jnp.ones((64, 128)), "b": jnp.ones(128)})
+        >>> print(lowbit.summary(state))
+        path   formats                  bytes  32-bit bytes  why wider
+        b      mu float32, nu float32   1,024         1,024  fewer elements than min_size
+        w      mu ratio8, nu log8      16,896        65,536
+        total                          17,920        66,560  26.9% of 32-bit, 17.23 bits per weight
     """
     rows: list[Row] = []
     weights: dict[str, int] = {}
@@ -135,10 +151,10 @@ def summary(state: PyTree) -> Summary:
     return Summary(tuple(rows), sum(weights.values()))
 
 
-def _others(arrays: dict[str, Any], reason: str, batch: tuple[int, ...]) -> list[Row]:
+def _others(arrays: dict[str, jax.Array], reason: str, batch: tuple[int, ...]) -> list[Row]:
     shaped = {path: x for path, x in arrays.items() if getattr(x, "shape", batch) not in (batch, ())}
     return [Row(path, "", x.dtype.name, _bytes(x), _bytes(x), reason) for path, x in shaped.items()]
 
 
-def _bytes(array: Any) -> int:
+def _bytes(array: jax.Array) -> int:
     return math.prod(array.shape) * array.dtype.itemsize

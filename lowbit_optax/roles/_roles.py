@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 
 from .. import trees
 from ._expressions import Expression
@@ -152,7 +153,7 @@ class _Facts:
         return source in self.paths
 
 
-def _is_count(x: Any, aval: Any) -> bool:
+def _is_count(x: Any, aval: ShapedArray) -> bool:
     return isinstance(x, Expression) and aval.shape == () and jax.dtypes.issubdtype(aval.dtype, np.integer)
 
 

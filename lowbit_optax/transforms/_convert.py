@@ -25,6 +25,12 @@ def dequantize(state: PyTree) -> PyTree:
 
     Returns:
         The same tree, with each `QuantizedState` replaced by the wrapped optimizer's state in float32.
+
+    Example:
+        >>> import jax.numpy as jnp, lowbit_optax as lowbit
+        >>> state = lowbit.adam(1e-3).init({"w": jnp.ones((64, 128))})
+        >>> lowbit.dequantize(state)[0].nu["w"].dtype
+        dtype('float32')
     """
     return jax.tree.map(lambda node: _dequantize(node) if is_quantized(node) else node, state, is_leaf=is_quantized)
 
@@ -80,13 +86,14 @@ def _import(path: str, template: PyTree, source: PyTree) -> PyTree:
 def _import_moments(template: QuantizedState, source: PyTree) -> QuantizedState:
     stored = {m.place: group for group in read_groups(source) for m in group} if is_quantized(source) else {}
     given, blank = trees.by_name(source.inner if is_quantized(source) else source), trees.by_name(template.inner)
-    for place in sorted(given.keys() ^ blank.keys()):
+    if misfits := given.keys() ^ blank.keys():
+        place = min(misfits)
         fault = "has no" if place in blank else "has no use in tx for its"
         raise ValueError(f"The state to import {fault} {place!r}. It must come from the optimizer that tx wraps.")
     moments: list[Moment] = []
 
     def in_float32(places: Iterable[str]) -> dict[str, Any]:
-        values: dict[str, Any] = {}
+        values: dict[str, jax.Array] = {}
         for place in places:
             if place not in values:
                 values |= decode(stored[place]) if place in stored else {place: given[place]}
@@ -111,12 +118,12 @@ def _import_moments(template: QuantizedState, source: PyTree) -> QuantizedState:
     return write_moments(template, trees.with_leaves(template.inner, rest), moments)
 
 
-def _like(path: str, template: PyTree, array: Any) -> Any:
+def _like(path: str, template: PyTree, array: jax.Array) -> Any:
     _check_shape(path, np.shape(template), array)
     return _placed(template, array) if isinstance(template, jax.Array) else array
 
 
-def _placed(template: jax.Array, array: Any) -> jax.Array:
+def _placed(template: jax.Array, array: jax.Array) -> jax.Array:
     """A copy of `array` of the template's type and in its place, so that donating it leaves the source whole."""
     if array is not None and getattr(array, "dtype", None) != template.dtype:
         array = jnp.asarray(array, template.dtype)
@@ -125,6 +132,6 @@ def _placed(template: jax.Array, array: Any) -> jax.Array:
     return jax.device_put(array, template.sharding, may_alias=False) if template.committed else jnp.array(array)
 
 
-def _check_shape(path: str, shape: tuple[int, ...], array: Any) -> None:
+def _check_shape(path: str, shape: tuple[int, ...], array: jax.Array) -> None:
     if np.shape(array) != shape:
         raise ValueError(f"The state to import has shape {np.shape(array)} at {path!r}, where tx needs {shape}.")

@@ -15,13 +15,14 @@ from .. import fusion
 from ..formats import round_to
 from ..formats.base import INFINITY, as_bits, as_float, as_unsigned, clamp, is_finite, select
 from ..formats.dither import centred, uniform
+from ..trees import PyTree
 
 HALVES = (np.dtype(jnp.bfloat16), np.dtype(np.float16))
 _NEAREST = np.uint32(2**31)
 _RESIDUAL_LEVELS = 127  # on each side, out to half a unit in the last place
 
 
-def is_half(leaf: Any) -> bool:
+def is_half(leaf: PyTree) -> bool:
     return hasattr(leaf, "dtype") and leaf.dtype in HALVES
 
 

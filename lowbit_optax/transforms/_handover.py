@@ -41,18 +41,18 @@ class Handover:
         finally:
             _open.reset(token)
 
-    def knows(self, path: str, weight: Any) -> bool:
+    def knows(self, path: str, weight: jax.Array) -> bool:
         """False inside a wrapper that rearranges the weights, as `optax.flatten` does."""
         return self.shapes is None or self.shapes.get(path) == weight.shape
 
 
-def with_open_handover(residuals: dict[str, Any]) -> dict[str, Any]:
+def with_open_handover(residuals: dict[str, PyTree]) -> dict[str, PyTree]:
     """A wrapper that resets its optimizer calls `init` within an update, and needs the same tree from both."""
     handover = _open.get()
     return residuals if handover is None else residuals | {KEY: handover}
 
 
-def without_handover(residuals: dict[str, Any]) -> dict[str, Any]:
+def without_handover(residuals: dict[str, PyTree]) -> dict[str, PyTree]:
     return {key: group for key, group in residuals.items() if key != KEY}
 
 
@@ -66,7 +66,7 @@ def our_parts(state: PyTree) -> list[Any]:
 
 
 def map_residuals(function: Callable[[dict[str, Any]], dict[str, Any]], state: PyTree) -> PyTree:
-    def mapped(node: Any) -> Any:
+    def mapped(node: PyTree) -> Any:
         return node._replace(residuals=function(node.residuals)) if is_ours(node) else node
 
     return jax.tree.map(mapped, state, is_leaf=is_ours)

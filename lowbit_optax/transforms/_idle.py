@@ -5,7 +5,6 @@ Under `MultiSteps` most updates do. Encoding it again each time would add roundi
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,11 @@ from ._state import Moment
 
 
 def store_changes(
-    parameter: Parameter, old: Mapping[str, Any], new: dict[str, Any], roles: Mapping[str, Role], step: jax.Array
+    parameter: Parameter,
+    old: Mapping[str, jax.Array],
+    new: dict[str, jax.Array],
+    roles: Mapping[str, Role],
+    step: jax.Array,
 ) -> list[Moment]:
     """The moments that hold the `new` values. Those that still have their `old` values keep their arrays."""
     units = _units([moment for moment in parameter.moments if moment.storage.format != EXACT.name])

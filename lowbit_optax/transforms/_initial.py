@@ -25,7 +25,7 @@ def initial_state(inner: optax.GradientTransformation, plan: Plan, options: Conf
     filled = {m.place for m in plan.moments if plan.fills[m.place] is not None}
 
     @jax.jit  # Compiling drops the arrays that are not asked for.
-    def others(arrays: dict[str, Any]) -> dict[str, Any]:
+    def others(arrays: dict[str, jax.Array]) -> dict[str, Any]:
         tree = trees.with_leaves(params, (trees.by_name(params) | arrays).values())
         state = trees.by_name(inner.init(widen(tree)))
         return {place: jnp.array(x, types[place].dtype) for place, x in state.items() if place not in filled}
@@ -52,7 +52,9 @@ def initial_state(inner: optax.GradientTransformation, plan: Plan, options: Conf
     return QuantizedState(jnp.zeros((), np.uint32), state, {name: dict(groups) for name, groups in scales.items()}, {})
 
 
-def _initial_moments(group: list[Moment], param: Any, fills: dict[str, Any], values: dict[str, Any]) -> list[Moment]:
+def _initial_moments(
+    group: list[Moment], param: jax.Array, fills: dict[str, Any], values: dict[str, jax.Array]
+) -> list[Moment]:
     """`param` is what they are shaped and placed like."""
     layout = layout_of(group)._replace(shape=param.shape)
     as_float = jax.ShapeDtypeStruct(param.shape, np.float32)

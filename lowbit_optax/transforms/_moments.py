@@ -3,10 +3,10 @@
 import dataclasses
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from .. import fusion
 from ..blocks import Layout
@@ -26,7 +26,7 @@ def layout_of(moments: Sequence[Moment]) -> Layout:
     return Layout.of(moments[0].storage.shape, max(moment.storage.block for moment in moments) or Config.block_size)
 
 
-def on_device(array: Any, offloaded: bool) -> jax.Array:
+def on_device(array: jax.Array, offloaded: bool) -> jax.Array:
     is_on_host = offloaded or jax.typeof(array).memory_space == jax.memory.Space.Host
     return fusion.move(array, jax.memory.Space.Device) if is_on_host else array
 
@@ -35,13 +35,13 @@ def at_rest(array: jax.Array, offloaded: bool) -> jax.Array:
     return fusion.move(array, jax.memory.Space.Host) if offloaded else array
 
 
-def encode(moments: list[Moment], values: dict[str, Any], step: Any) -> list[Moment]:
+def encode(moments: list[Moment], values: dict[str, jax.Array], step: ArrayLike) -> list[Moment]:
     """One parameter's moments holding `values`, which are by path in the wrapped optimizer's state."""
     return _encode(moments, {moment.place: values[moment.place] for moment in moments}, step)
 
 
 @fusion.fuse
-def _encode(moments: list[Moment], values: dict[str, Any], step: Any) -> list[Moment]:
+def _encode(moments: list[Moment], values: dict[str, jax.Array], step: ArrayLike) -> list[Moment]:
     shape = values[moments[0].place].shape
     return Parameter(moments, Config(), shape if jax.sharding.get_abstract_mesh().manual_axes else None).store(
         values, step
@@ -94,7 +94,7 @@ class Parameter:
     def expect_any_decay(self) -> None:
         self.codec = dataclasses.replace(self.codec, formats=tuple(map(for_any_decay, self.codec.formats)))
 
-    def store(self, values: dict[str, Any], step: jax.Array) -> list[Moment]:
+    def store(self, values: dict[str, jax.Array], step: ArrayLike) -> list[Moment]:
         """The moments that hold `values` from now on, still on the device."""
         arrays: dict[str, list[jax.Array]] = {}
         to_encode = []

@@ -191,7 +191,7 @@ def check_choice(option: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def _check_label(label: Any, where: str) -> None:
+def _check_label(label: PyTree, where: str) -> None:
     for width in label.values() if isinstance(label, Mapping) else [label]:
         if not (_is_integer(width) or isinstance(width, str)) or width not in WIDTHS:
             raise ValueError(
@@ -204,7 +204,7 @@ def _is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _shape_of(leaf: Any) -> Any:
+def _shape_of(leaf: PyTree) -> Any:
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf
 
 
@@ -229,7 +229,7 @@ def _spread(values: PyTree, tree: PyTree, option: str) -> dict[str, Any]:
     """The value for each of the tree's paths. As in Optax, one value may stand for a whole subtree."""
     spread: dict[str, Any] = {}
 
-    def walk(keys: KeyPath, value: Any, node: Any) -> None:
+    def walk(keys: KeyPath, value: Any, node: PyTree) -> None:
         if not jax.tree.leaves(node):
             return
         if jax.tree_util.all_leaves([value]) or jax.tree_util.all_leaves([node]):
@@ -247,6 +247,6 @@ def _spread(values: PyTree, tree: PyTree, option: str) -> dict[str, Any]:
     return spread
 
 
-def _children(node: Any) -> dict[str, Any]:
+def _children(node: PyTree) -> dict[str, Any]:
     flat = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
     return {trees.name(keys): child for keys, child in flat}

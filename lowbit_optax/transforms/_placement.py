@@ -23,7 +23,7 @@ def fit(sharding: Any, shape: tuple[int, ...]) -> Any:
     return sharding.update(spec=jax.P(*spec))
 
 
-def full(param: Any, fill: Any, type: Any) -> jax.Array:
+def full(param: jax.Array, fill: Any, type: Any) -> jax.Array:
     """A new array of the shape and dtype of `type`, split as `param` is."""
     aval = jax.typeof(param)
     is_eager = not any(isinstance(x, jax.core.Tracer) for x in (param, lax.full((), 0)))
@@ -36,7 +36,7 @@ def full(param: Any, fill: Any, type: Any) -> jax.Array:
     return lax.pcast(array, varying, to="varying") if varying else array
 
 
-def whole_shape(param: Any) -> tuple[int, ...]:
+def whole_shape(param: jax.Array) -> tuple[int, ...]:
     """The parameter's shape. Inside shard_map, that of its shards stacked along the first axis."""
     aval = jax.typeof(param)
     shards = math.prod(aval.sharding.mesh.shape[axis] for axis in aval.manual_axis_type.varying)

@@ -60,8 +60,8 @@ def make_plan(
     _check_fields(requests, {_field(owner) for owner in owned.values()})
 
     def shape_of(place: str) -> tuple[int, ...]:
-        weight = weights.get(owned[place].path)
-        return whole_shape(weight) if getattr(weight, "shape", None) == arrays[place].shape else arrays[place].shape
+        path, shape = owned[place].path, arrays[place].shape
+        return whole_shape(weights[path]) if getattr(weights.get(path), "shape", None) == shape else shape
 
     moments = []
     for place, owner in owned.items():

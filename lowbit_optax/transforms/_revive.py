@@ -30,11 +30,11 @@ def revive(saved: PyTree, template: PyTree) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(template, is_leaf=is_ours), map(parts.get, wanted))
 
 
-def _kind(node: Any) -> Any:
+def _kind(node: PyTree) -> Any:
     return _KINDS.get(frozenset(node)) if isinstance(node, Mapping) else None
 
 
-def _was_box(node: Any) -> bool:
+def _was_box(node: PyTree) -> bool:
     return isinstance(node, Mapping) and node.keys() == {"value"} and hasattr(node["value"], "shape")
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.core import ShapedArray
 
 from .. import fusion, trees
 from ..trees import KeyPath, PyTree
@@ -60,7 +61,7 @@ class _WeightNoise:
     """The noise for each array that a step rounds."""
 
     step: jax.Array
-    gradients: dict[str, Any]
+    gradients: dict[str, jax.Array]
 
     def __call__(self, path: str, like: jax.Array, otherwise: jax.Array) -> jax.Array:
         """It is stirred by the gradient whose path ends `path`, which every back end sees alike, or by `otherwise`."""
@@ -85,7 +86,9 @@ def _shared_gradients(graph: fusion.Graph, grads: PyTree) -> dict[str, Any]:
     return {path: gradient for path, gradient in trees.by_name(grads).items() if id(gradient) in read}
 
 
-def _roundings(handover: Handover, weights: dict[str, Any], places: dict[str, str]) -> dict[str, tuple[Rounding, str]]:
+def _roundings(
+    handover: Handover, weights: dict[str, jax.Array], places: dict[str, str]
+) -> dict[str, tuple[Rounding, str]]:
     """How each weight is rounded, and the path of its residual. The last request holds, but residuals come first."""
     halves = [path for path, weight in weights.items() if is_half(weight)]
     chosen = {path: (Rounding("stochastic"), path) for path in halves}
@@ -100,7 +103,7 @@ def _roundings(handover: Handover, weights: dict[str, Any], places: dict[str, st
 def _round_state(state: PyTree, types: PyTree, noise: _WeightNoise) -> PyTree:
     """Optax's own parts of a chain keep 16-bit state for 16-bit weights, such as schedule-free's copy of them."""
 
-    def narrowed(keys: KeyPath, array: Any, aval: Any) -> Any:
+    def narrowed(keys: KeyPath, array: jax.Array, aval: ShapedArray) -> Any:
         if is_ours(array):
             return jax.tree.map(lambda x, aval: x.astype(aval.dtype) if is_half(aval) else x, array, aval)
         if jax.typeof(array).dtype == aval.dtype:

@@ -16,23 +16,33 @@ from ._callers import rounded_by_no_later_part
 from ._halves import HALVES, compensated, dithered, is_half, residual_unit, stirred, update_to
 from ._handover import KEY, with_open_handover, without_handover
 from ._moments import at_rest, on_device, salt
-from ._options import ROUNDINGS, check_choice
+from ._options import ROUNDINGS, WeightRounding, check_choice
 from ._placement import full
 
 __all__ = ["HALVES", "RoundWeightsState", "Rounding", "fresh_noise", "is_half", "residual_unit", "round_weights"]
 
 
 class RoundWeightsState(NamedTuple):
-    """The state of `round_weights`: a count of updates, and `residuals[mode][parameter path]`."""
+    """The state of `round_weights`.
+
+    Attributes:
+        dither_step: Counts updates, as a uint32 that wraps.
+        residuals: `residuals[mode][parameter path]` is what rounding took from a 16-bit weight.
+
+    Example:
+        >>> import jax.numpy as jnp, lowbit_optax as lowbit
+        >>> list(lowbit.round_weights("kahan").init({"w": jnp.ones(8, jnp.bfloat16)}).residuals)
+        ['v1 mode=kahan dtype=bfloat16']
+    """
 
     dither_step: jax.Array
-    residuals: dict[str, dict[str, Any]]
+    residuals: dict[str, dict[str, PyTree]]
 
 
 RoundWeightsState.__module__ = "lowbit_optax"  # Pickles name the class, so they must name it where it will stay.
 
 
-def round_weights(mode: str = "stochastic") -> optax.GradientTransformation:
+def round_weights(mode: WeightRounding = "stochastic") -> optax.GradientTransformation:
     """Last in a chain: changes each update of a 16-bit weight so that `apply_updates` moves the weight without bias.
 
     Optimizers of ours earlier in the chain leave the rounding to it.
@@ -82,14 +92,14 @@ class Rounding:
         is_asked_for: False if `mode` is only the default for `update`.
     """
 
-    mode: str
+    mode: WeightRounding
     offload: bool = False
     compensation: np.dtype = HALVES[0]
     dtypes: tuple[np.dtype, ...] = HALVES
     is_asked_for: bool = True
 
     @classmethod
-    def of(cls, asked: str | None, offload: bool, *, complete: bool) -> "Rounding":
+    def of(cls, asked: WeightRounding | None, offload: bool, *, complete: bool) -> "Rounding":
         """`complete` says that the transformation is known to give a whole update, which can be rounded."""
         return cls(asked or ("stochastic" if complete else "nearest"), offload, is_asked_for=asked is not None)
 
@@ -106,7 +116,7 @@ class Rounding:
     def key(self) -> str:
         return f"v1 mode={self.mode} dtype={self.residual_type}" if self.residual_type else "v1 no residuals"
 
-    def init(self, params: PyTree) -> dict[str, dict[str, Any]]:
+    def init(self, params: PyTree) -> dict[str, dict[str, PyTree]]:
         residuals = {}
         for (path, param), (_, box) in zip(trees.by_name(params).items(), trees.entries(params)):
             if self.residual_type and self._applies(param):
@@ -160,7 +170,7 @@ class Rounding:
         target, left = compensated(weight, update, on_device(jax.tree.leaves(residual)[0], self.offload), noise)
         return target, trees.with_leaves(residual, [at_rest(left, self.offload)])
 
-    def _applies(self, weight: Any) -> bool:
+    def _applies(self, weight: object) -> bool:
         return hasattr(weight, "dtype") and weight.dtype in self.dtypes
 
     def _check(self, residuals: PyTree, paths: list[str]) -> None:

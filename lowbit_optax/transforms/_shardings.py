@@ -25,6 +25,12 @@ def state_shardings(tx: optax.GradientTransformation, params: PyTree, shardings:
 
     Returns:
         A tree like the state. For `shard_map`, take each one's `spec`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, lowbit_optax as lowbit
+        >>> tx, params = lowbit.adamw(1e-3), {"w": jnp.ones((64, 128))}
+        >>> rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P("data"))
+        >>> state = jax.jit(tx.init, out_shardings=lowbit.state_shardings(tx, params, rows))(params)
     """
     bare = trees.unbox(params)
     if shardings is None:

@@ -38,12 +38,17 @@ class QuantizedState(NamedTuple):
         inner: The wrapped optimizer's state, with codes in place of each quantized array.
         scales: `scales[moment][storage][parameter path]` for every per-parameter array in `inner`; None if it has none.
         residuals: `residuals[mode][parameter path]` is what rounding took from a 16-bit weight.
+
+    Example:
+        >>> import jax.numpy as jnp, lowbit_optax as lowbit
+        >>> lowbit.adam(1e-3).init({"w": jnp.ones((64, 128))}).inner[0].mu["w"].dtype
+        dtype('uint8')
     """
 
     dither_step: jax.Array
     inner: PyTree
-    scales: dict[str, dict[str, dict[str, Any]]]
-    residuals: dict[str, dict[str, Any]]
+    scales: dict[str, dict[str, dict[str, PyTree]]]
+    residuals: dict[str, dict[str, PyTree]]
 
 
 QuantizedState.__module__ = "lowbit_optax"  # Pickles name the class, so they must name it where it will stay.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+from jax.core import ShapedArray
 
 from .. import trees
 from ..roles import Reading, Role, find_roles, read
@@ -39,17 +40,17 @@ def like_gradients(params: PyTree) -> PyTree:
     return params.fast if isinstance(params, optax.LookaheadParams) else params
 
 
-def may_be_moment(array: Any) -> bool:
+def may_be_moment(array: jax.Array) -> bool:
     return getattr(array, "dtype", None) == np.float32 and math.prod(array.shape) > 1
 
 
-def abstract(aval: Any) -> jax.ShapeDtypeStruct:
+def abstract(aval: ShapedArray) -> jax.ShapeDtypeStruct:
     sharding = None if aval.sharding.mesh.empty else aval.sharding
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, manual_axis_type=aval.manual_axis_type)
 
 
 def read_update(
-    inner: optax.GradientTransformation, grads: PyTree, state: PyTree, params: PyTree, extra: Any
+    inner: optax.GradientTransformation, grads: PyTree, state: PyTree, params: PyTree, extra: dict[str, Any]
 ) -> Reading:
     def update(grads: PyTree, state: PyTree, params: PyTree, extra: Any) -> Any:
         return inner.update(widen(grads), state, widen(params), **extra)
@@ -98,7 +99,7 @@ def followers(state: PyTree, params: PyTree) -> Iterator[tuple[str, Owner]]:
         for cut in range(len(keys) + 1):
             weight = weights.get(keys[cut:])
             if getattr(weight, "shape", None) == array.shape:
-                if may_be_moment(array) and _is_trained(weight):
+                if may_be_moment(array) and _is_trained(weights[keys[cut:]]):
                     yield trees.name(keys), Owner(trees.name(keys[:cut]), trees.name(keys[cut:]))
                 break
 
@@ -120,11 +121,11 @@ def owners(state: PyTree, params: PyTree, roles: Mapping[str, Role]) -> dict[str
     return found
 
 
-def _is_trained(weight: Any) -> bool:
+def _is_trained(weight: jax.Array) -> bool:
     return jax.typeof(weight).dtype in (np.float32, *HALVES)
 
 
-def _is_worth_storing(array: Any, weights: Sequence[Any]) -> bool:
+def _is_worth_storing(array: jax.Array, weights: Sequence[jax.Array]) -> bool:
     """Whether `array` is no mere summary along some axes, as Adafactor's are, and its whole shape can be known."""
     if not all(map(_is_trained, weights)):
         return False

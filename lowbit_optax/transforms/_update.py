@@ -63,7 +63,7 @@ def _run(
     grads: PyTree,
     state: PyTree,
     params: PyTree,
-    extra: Any,
+    extra: dict[str, Any],
 ) -> tuple[Any, dict[str, Role]]:
     """The updates, the new float32 state, and its roles in this very update if any of it is quantized."""
     moments = [moment for group in groups for moment in group]
@@ -75,7 +75,7 @@ def _run(
     return update.run(), find_roles(update, starts)
 
 
-def _shard(group: list[Moment], gradients: dict[str, Any]) -> tuple[int, ...] | None:
+def _shard(group: list[Moment], gradients: dict[str, jax.Array]) -> tuple[int, ...] | None:
     """Inside shard_map, the shape of the part at hand. Moments of another shape than their parameter are not split."""
     storage, shape = group[0].storage, getattr(gradients.get(group[0].path), "shape", ())
     has_its_shape = len(shape) == len(storage.shape) and storage.weights == math.prod(storage.shape)

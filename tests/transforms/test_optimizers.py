@@ -78,6 +78,9 @@ def test_has_optaxs_arguments_and_passes_each_on(name):
     ours, theirs = (inspect.signature(function).parameters for function in (getattr(lowbit, name), plain(name)))
     shared = theirs.keys() - {"mu_dtype", "accumulator_dtype"}
     assert {key: ours[key].default for key in shared} == {key: theirs[key].default for key in shared}
+    before_dtype = itertools.takewhile(shared.__contains__, theirs)
+    by_position = [key for key in before_dtype if theirs[key].kind != inspect.Parameter.KEYWORD_ONLY]
+    assert [key for key in ours if ours[key].kind != inspect.Parameter.KEYWORD_ONLY] == by_position
     changed = {}
     for key in shared:
         default = theirs[key].default
