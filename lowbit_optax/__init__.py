@@ -4,11 +4,13 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from .backward import step_in_backward
 from .reports import Advice, Summary, advise, summary
 from .transforms import (
     Options,
     QuantizedState,
     RoundWeightsState,
+    accumulate,
     adagrad,
     adam,
     adamw,
@@ -42,6 +44,7 @@ __all__ = [
     "QuantizedState",
     "RoundWeightsState",
     "Summary",
+    "accumulate",
     "adagrad",
     "adam",
     "adamw",
@@ -67,6 +70,7 @@ __all__ = [
     "sgd",
     "state_shardings",
     "step",
+    "step_in_backward",
     "summary",
     "trace",
 ]

@@ -1,13 +1,52 @@
-"""Layers for Flax linen."""
+"""A train state and a layer for Flax linen."""
+
+from collections.abc import Mapping
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
+from flax.training import train_state
 from jax.typing import DTypeLike
 
-from .transforms import STABLE_EMBEDDING
+from .transforms import STABLE_EMBEDDING, step
+from .trees import PyTree
 
-__all__ = ["StableEmbed"]
+__all__ = ["StableEmbed", "TrainState"]
+
+
+class TrainState(train_state.TrainState):
+    """Flax's `TrainState`, with `apply_gradients` through `step`. Checkpoints of the two are interchangeable.
+
+    Attributes:
+        step: The count of calls to `apply_gradients`.
+        apply_fn: Usually the model's `apply`.
+        params: The parameters.
+        tx: Any Optax transformation.
+        opt_state: Its state.
+
+    Example:
+        >>> import jax.numpy as jnp, lowbit_optax as lowbit
+        >>> params = {"w": jnp.ones((64, 128))}
+        >>> state = lowbit.flax.TrainState.create(apply_fn=None, params=params, tx=lowbit.adamw(1e-3))
+        >>> state.apply_gradients(grads=params).step
+        1
+    """
+
+    def apply_gradients(self, *, grads: PyTree, **kwargs: Any) -> Self:
+        """The state after one step.
+
+        Args:
+            grads: A tree like `params`.
+            **kwargs: Other fields to replace.
+        """
+        if isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads:  # Flax's fp8 layers keep scales there.
+            weights, opt_state = step(self.tx, grads["params"], self.opt_state, self.params["params"])
+            params = {"params": weights, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
+        else:
+            params, opt_state = step(self.tx, grads, self.opt_state, self.params)
+        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
 
 
 class StableEmbed(nn.Module):

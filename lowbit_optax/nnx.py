@@ -1,11 +1,51 @@
-"""Layers for Flax NNX."""
+"""An optimizer and a layer for Flax NNX."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-__all__ = ["StableEmbed"]
+from .transforms import step
+from .trees import PyTree
+
+__all__ = ["Optimizer", "StableEmbed"]
+
+
+class Optimizer(nnx.Optimizer):
+    """`nnx.Optimizer`, with `update` through `step`. Checkpoints of the two are interchangeable.
+
+    Args:
+        model: The module to train.
+        tx: Any Optax transformation.
+        wrt: A filter for the variables to train, usually `nnx.Param`.
+        graph: As in `nnx.Optimizer`.
+
+    Example:
+        >>> import flax.nnx as nnx, jax.numpy as jnp, lowbit_optax as lowbit
+        >>> model = nnx.Linear(64, 128, rngs=nnx.Rngs(0))
+        >>> optimizer = lowbit.nnx.Optimizer(model, lowbit.adamw(1e-3), wrt=nnx.Param)
+        >>> changes = optimizer.update(model, nnx.grad(lambda model: model(jnp.ones(64)).sum())(model))
+    """
+
+    def update(self, model: nnx.Module, grads: PyTree, /, **kwargs: Any) -> PyTree:
+        """Takes one step, in place.
+
+        Args:
+            model: The module.
+            grads: Its gradients.
+            **kwargs: Passed on to `tx.update`.
+
+        Returns:
+            How far each weight moved. Under `jit` that costs nothing unless it is used.
+        """
+        old, grads = (nnx.as_pure(nnx.state(node, self.wrt, graph=self.graph)) for node in (model, grads))
+        params, state = step(self.tx, grads, nnx.as_pure(self.opt_state), old, **nnx.as_pure(kwargs))
+        nnx.update(model, params)
+        nnx.update(self.opt_state, nnx.state(state, graph=self.graph))
+        self.step[...] += 1
+        return jax.tree.map(jnp.subtract, params, old)
 
 
 class StableEmbed(nnx.Module):

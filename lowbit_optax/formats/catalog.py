@@ -6,7 +6,7 @@ from .base import Format
 from .floats import Float8, Plain
 from .logarithmic import Logarithmic
 from .ratio import NarrowRatio, Ratio
-from .signed import Signed
+from .signed import Mean, Signed
 
 EXACT = Plain("float32", 32)
 
@@ -20,6 +20,7 @@ FORMATS: dict[str, Format] = {
         Float8("fp8_positive", 8, signed=False),
         *(Logarithmic(f"log{bits}", bits, levels=2**bits - 1) for bits in (2, 4, 8, 16)),
         *(Signed(f"signed{bits}", bits) for bits in (4, 8, 16)),
+        *(Mean(f"mean{bits}", bits) for bits in (8, 16)),
         NarrowRatio("ratio4", 4, levels=15, fine=4),
         Ratio("ratio8", 8, relative=True),
         Signed("ratio16", 16, relative=True),

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .base import OCTAVE, ONE, Format, Noise, as_bits, as_float, clamp, is_positive, select
@@ -61,6 +62,19 @@ class Signed(Format):
             wanted += _octaves_for_the_quiet(select(present, typical.astype(jnp.int32) - levels, 0), count)
         keep = jnp.abs(wanted - old.astype(jnp.float32)) < 1
         return clamp(select(keep, old, jnp.rint(wanted).astype(jnp.int32)), 1, _OCTAVES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mean(Signed):
+    """For a mean of gradients, which must not hide one that is not finite. The code for minus zero stands for NaN."""
+
+    def decode(self, codes: Array, scale: Array) -> Array:
+        return select(codes == self._top + 1, np.nan, super().decode(codes, scale))
+
+    def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
+        codes, scale = super().encode(values, old_scale, noise)
+        is_held = jnp.abs(values) < 2.0**127
+        return select(is_held, select(codes == self._top + 1, 0, codes), self._top + 1), scale
 
 
 def _octaves_for_the_quiet(depths: Array, count: Array) -> Array:

@@ -1,6 +1,7 @@
 """Runs a schedule. Arrays are JAX's here; a subclass may keep them anywhere, and so run on another library's."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,9 +13,10 @@ from jax import lax
 
 from ..blocks import REDUCTIONS, Layout, Leaf, Port
 from ..dispatch import launch
-from ._graph import Graph, Node
+from ._graph import Graph
 from ._markers import IN_XLA
-from ._schedule import Launch, Member, Schedule
+from ._node import Node
+from ._schedule import Launch, Member, Memory, Schedule, schedule
 
 
 class Executor:
@@ -103,6 +105,17 @@ class Executor:
     def _reduction(self, value: int) -> Node | None:
         node = self.graph.producer(value)
         return node if node and node.name in REDUCTIONS else None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def run_graph(
+    graph: Graph, memory: Memory, arrays: Sequence[jax.Array], numbers: Sequence[jax.Array | np.generic]
+) -> list[jax.Array]:
+    """The graph's outputs, from its inputs and what it captured."""
+    executor = Executor(graph, schedule(graph, memory), arrays)
+    # Equal graphs share this trace, so it must not hold the first one's hyperparameters.
+    executor.values.update({value: numbers[position] for value, position in graph.hyperparameters.items()})
+    return executor.run()
 
 
 def _inputs(step: Node | Launch) -> Iterable[int]:

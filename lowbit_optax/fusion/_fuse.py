@@ -3,7 +3,7 @@
 import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -12,9 +12,10 @@ from jax.extend.core import get_opaque_trace_state
 
 from ..backends.cpu import is_computed, waits
 from ..dispatch import is_on_one_cpu
-from ._execute import Executor
+from ._execute import run_graph
 from ._graph import Graph
-from ._schedule import Memory, schedule
+from ._nested import run_nested
+from ._schedule import Memory
 from ._snapshot import snapshot
 
 _fusing: contextvars.ContextVar[Any] = contextvars.ContextVar("fusing", default=None)
@@ -24,6 +25,13 @@ _graphs: weakref.WeakKeyDictionary[Any, dict[bool, Graph]] = weakref.WeakKeyDict
 def _is_fusing() -> bool:
     """Whether the caller is being traced by `fuse` itself, and not within a `cond` or `jit` under it."""
     return _fusing.get() == get_opaque_trace_state()
+
+
+def _may_be_joined(graph: Graph) -> bool:
+    """Whether another fused function is being traced, and `graph` means the same wherever that one puts it."""
+    if _fusing.get() is None or jax.sharding.get_abstract_mesh().manual_axes:
+        return False
+    return not graph.communicates and not any(node.effectful for node in graph.nodes)
 
 
 def fuse(function: Callable[..., Any], *, takes_gradients: bool = False) -> Callable[..., Any]:
@@ -49,7 +57,8 @@ def fuse(function: Callable[..., Any], *, takes_gradients: bool = False) -> Call
         memory = Memory(frozenset(spare))
         if is_on_one_cpu(arrays):  # Other compilers need no such help.
             memory = Memory(memory.spare, tuple(waits(spare, computed).items()), in_turn=not computed, in_kernels=True)
-        return structure.unflatten(_run(graph, memory, [*arrays, *graph.captured.values()], graph.numbers))
+        run = run_nested if _may_be_joined(graph) else run_graph
+        return structure.unflatten(run(graph, memory, [*arrays, *graph.captured.values()], graph.numbers))
 
     return fused
 
@@ -100,11 +109,3 @@ def _kept_jaxpr_maker(_snapshot: Hashable) -> Callable[..., Any]:
 
 def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | jax.ShapeDtypeStruct)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _run(graph: Graph, memory: Memory, arrays: Sequence[jax.Array], numbers: Sequence[jax.Array]) -> list[jax.Array]:
-    executor = Executor(graph, schedule(graph, memory), arrays)
-    # Equal graphs share this trace, so it must not hold the first one's hyperparameters.
-    executor.values.update({value: numbers[position] for value, position in graph.hyperparameters.items()})
-    return executor.run()

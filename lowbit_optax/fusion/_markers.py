@@ -10,8 +10,9 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
-from ..blocks import Layout
+from ..blocks import Kind, Layout, Port
 from ..formats import Codec, dither
+from ._node import Node
 
 
 class Encoded(NamedTuple):
@@ -41,6 +42,30 @@ def _marker(name: str) -> Primitive:
 
 decode_p, encode_p, index_p, noise_p, move_p = map(_marker, ("decode", "encode", "index", "noise", "move"))
 through_p = _marker("straight_through")
+# A `select_n` between what `encode` gave, which is input number `fresh`, and another array of that `port`.
+keep_p = _marker("keep")
+STORING = (encode_p, keep_p)
+MARKERS = (decode_p, index_p, noise_p, move_p, through_p, *STORING)
+nested_p = _marker("fused")
+
+
+def stored_ports(codec: Codec) -> list[Port]:
+    """The ports of a parameter's codes, then of its scales."""
+    codes = [Port(Kind.ELEMENT, jnp.dtype(format.dtype), format.per_byte) for format in codec.formats]
+    return codes + [Port(Kind.BLOCK, np.dtype(np.int32)) for format in codec.formats if format.scaled]
+
+
+def stored_port(node: Node, output: int) -> Port:
+    """The port of one output of a STORING node."""
+    return node.params.get("port") or stored_ports(node.params["codec"])[node.outputs.index(output)]
+
+
+def cuts_blocks(node: Node, axis: int) -> bool:
+    """Whether `node` decodes or stores blocks that run along `axis`."""
+    if node.primitive not in (decode_p, *STORING) or axis < len(node.params["layout"].leading):
+        return False
+    ports = [node.params["port"]] if node.primitive is keep_p else stored_ports(node.params["codec"])
+    return any(port.kind == Kind.BLOCK or port.per_byte > 1 for port in ports)
 
 
 def decode(codec: Codec, layout: Layout, stored: Encoded, path: str, implementation: str | None) -> list[jax.Array]:

@@ -4,12 +4,10 @@ from typing import NamedTuple
 
 from ..blocks import REDUCTIONS, Kind, Layout, Port
 from ..formats import EXACT
-from ._graph import Graph, Node
-from ._markers import decode_p, encode_p, move_p, noise_p
+from ._graph import Graph
+from ._markers import STORING, decode_p, encode_p, keep_p, move_p, noise_p
+from ._node import SMALL, Node
 from ._translate import F32, is_elementwise
-
-# Below this many elements, a launch costs about as much as the work in it.
-SMALL = 2**18
 
 
 class Time(NamedTuple):
@@ -24,6 +22,11 @@ class Target(NamedTuple):
 
     layout: Layout
     implementation: str | None
+
+    def shared_with(self, other: "Target") -> "Target | None":
+        """What suits both, if anything does."""
+        both = Target(self.layout, self.implementation or other.implementation)
+        return both if other in (both, both._replace(implementation=None)) else None
 
 
 class Regions:
@@ -75,7 +78,15 @@ class Regions:
 
     def is_encoded(self, value: int) -> bool:
         node = self.graph.producer(value)
-        return node is not None and node.primitive is encode_p
+        return node is not None and node.primitive in STORING
+
+    def fresh_inputs(self, node: Node) -> tuple[int, ...]:
+        """The codes and scales that `node` takes straight from their encoding, and not from memory."""
+        if node.primitive is keep_p:
+            return (node.inputs[node.params["fresh"]],)
+        source = self.graph.producer(node.inputs[0]) if node.primitive is decode_p else None
+        is_read_back = source is not None and source.primitive is encode_p and source.outputs == node.inputs
+        return node.inputs if is_read_back else ()
 
     def terms(self, node: Node, region: int) -> Port | None:
         """If `node` is a reduction that the region's kernel can begin, the port for the terms that XLA is left with."""
@@ -90,6 +101,8 @@ class Regions:
         return Port(Kind.ELEMENT, F32, rows=node.name) if 0 < len(layout.leading) <= min(kept) else None
 
     def _visit(self, position: int, node: Node) -> None:
+        if fresh := self.fresh_inputs(node):
+            return self._visit_beside_encoding(node, fresh)
         encodings = max((self.time(value).encodings for value in node.inputs), default=0)
         region = position if node.primitive is decode_p else self._join(position, node, encodings)
         if node.primitive is decode_p:
@@ -105,6 +118,13 @@ class Regions:
             self._regions.update(dict.fromkeys(node.outputs, region))
             if self._is_coded(node):
                 self.coded.update(node.outputs)
+
+    def _visit_beside_encoding(self, node: Node, fresh: tuple[int, ...]) -> None:
+        """It runs with the encoding, once its other inputs are known."""
+        others = [self.time(value) for value in node.inputs if value not in fresh]
+        self.times.append(max([self.times[self.graph.producers[fresh[0]]], *others]))
+        self._regions.update(dict.fromkeys(node.outputs, self._regions[fresh[0]]))
+        self.coded.update(node.outputs)
 
     def _lone_region(self, node: Node, value: int) -> int | None:
         region, target = self.graph.producers.get(value), self._by_shape.get(self.graph.avals[value].shape)
@@ -129,7 +149,8 @@ class Regions:
                 continue
             if region is None:
                 region = other
-            elif self.targets[region] == self.targets[other]:
+            elif common := self.targets[region].shared_with(self.targets[other]):
+                self.targets[other] = common
                 self._merged[region], region = other, other
         return region
 

@@ -14,9 +14,10 @@ import jax
 from jax.core import ShapedArray
 
 from ..blocks import REDUCTIONS, Kind, Layout, Port, Program
-from ._graph import Graph, Node
-from ._markers import decode_p, encode_p, move_p, noise_p
-from ._regions import SMALL, Regions, Time
+from ._graph import Graph
+from ._markers import STORING, decode_p, encode_p, keep_p, move_p, noise_p, stored_port, stored_ports
+from ._node import SMALL, Node
+from ._regions import Regions, Time
 from ._translate import ProgramBuilder
 
 # Leaves under SMALL elements share launches. A large one goes alone, so that its gradient can be freed at once.
@@ -123,21 +124,21 @@ class _Scheduler:
         self.in_xla: set[int] = set()
         self.last: dict[int, Time] = {}
         self.wanted: list[int] = []
+        self.readers: dict[int | None, int] = {}
 
     def run(self) -> Schedule:
         graph = self.graph
         outputs = [self.before_stash.get(value, value) for value in graph.outputs]
-        encoded = [value for node in graph.nodes if node.primitive is encode_p for value in node.outputs]
-        finals = {value: region for value in encoded + outputs if (region := self.regions.of(value)) is not None}
+        finals = {value: region for value in outputs if (region := self.regions.of(value)) is not None}
         for value, region in finals.items():
             self.last[region] = max(self.last.get(region, Time()), self._time(value))
         for value, region in finals.items():
             self._give(region, self.last[region], value)
-        self.wanted += [value for value in outputs if value not in finals]
+        self.wanted += [value for value in outputs if value not in finals and not self._give_beside_its_source(value)]
         for position, node in enumerate(graph.nodes):
             if node.effectful:
                 self._leave_to_xla(position)
-        seen = set(encoded)
+        seen = {value for value in finals if self.regions.is_encoded(value)}
         while self.wanted:
             if (value := self.wanted.pop()) not in seen:
                 seen.add(value)
@@ -145,6 +146,14 @@ class _Scheduler:
         steps: list[tuple[Any, Node | Launch]] = [((self.regions.times[i], 0, i), graph.nodes[i]) for i in self.in_xla]
         steps += [((time, 1, i), launch) for i, (time, launch) in enumerate(self._launches())]
         return Schedule([step for _, step in sorted(steps, key=lambda pair: pair[0])], self.fetched, self.stashed)
+
+    def _give_beside_its_source(self, value: int) -> bool:
+        """Has a kernel that reads an array write its replacement, as for `MultiSteps`' sum. XLA would copy it first."""
+        region = self.readers.get(self.replaces.get(value))
+        if region is None or not self._is_inside(region, value) or self._time(value) > self.last[region]:
+            return False
+        self._give(region, self.last[region], value)
+        return True
 
     def _time(self, value: int) -> Time:
         return self.regions.times[self.graph.producers[value]]
@@ -175,9 +184,8 @@ class _Scheduler:
         if port := self.regions.terms(node, region):
             reduced = self._compute(kernel, region, node.inputs[0])
             kernel.results[value] = reduced if port.rows else kernel.builder.op(node.name, [reduced]), port
-        elif node.primitive is encode_p:
-            self._translate(kernel, region, [self.graph.producers[value]])
-            kernel.results[value] = kernel.ops[value], _stored_ports(node)[node.outputs.index(value)]
+        elif node.primitive in STORING:
+            kernel.results[value] = self._compute(kernel, region, value), stored_port(node, value)
         else:
             kernel.results[value] = (
                 self._compute(kernel, region, value),
@@ -195,10 +203,26 @@ class _Scheduler:
             node = graph.nodes[position := roots.pop()]
             if position not in cone and node.outputs[0] not in kernel.ops:
                 cone.add(position)
-                roots += [graph.producers[v] for v, port in _operands(node) if not port and self._is_inside(region, v)]
+                roots += [graph.producers[value] for value in self._computed_inputs(region, node)]
         for node in map(graph.nodes.__getitem__, sorted(cone)):
-            args = [self._operand(kernel, region, value, port) for value, port in _operands(node)]
+            computed = self._computed_inputs(region, node)
+            args = [
+                kernel.ops[value] if not port and value in computed else self._operand(kernel, region, value, port)
+                for value, port in self._operands(node)
+            ]
             kernel.ops.update(zip(node.outputs, kernel.builder.translate(graph, node, args), strict=True))
+
+    def _computed_inputs(self, region: int, node: Node) -> list[int]:
+        """Those that the region's kernel computes, and does not read."""
+        free, fresh = [value for value, port in self._operands(node) if port is None], self.regions.fresh_inputs(node)
+        return [value for value in free if value in fresh or self._is_inside(region, value)]
+
+    def _operands(self, node: Node) -> list[tuple[int, Port | None]]:
+        """Each input of `node`, with its port if it has to be read from memory."""
+        fresh = self.regions.fresh_inputs(node)
+        return [
+            (value, None if value in fresh else port) for value, port in zip(node.inputs, _ports(node), strict=True)
+        ]
 
     def _is_inside(self, region: int, value: int) -> bool:
         if value not in self.graph.producers or self.regions.is_encoded(value):
@@ -210,13 +234,12 @@ class _Scheduler:
 
     def _operand(self, kernel: _Pass, region: int, value: int, port: Port | None) -> int:
         dtype = self.graph.avals[value].dtype
-        if port is None and self._is_inside(region, value):
-            return kernel.ops[value]
         if port is None and value in self.graph.hyperparameters:  # As a constant, each rate would need a new kernel.
             return kernel.builder.input(Port(Kind.SCALAR, dtype, shared=True), value)
         if port is None and value in self.graph.literals:
             return kernel.builder.constant(self.graph.literals[value], dtype)
         self.wanted.append(self.fetched.get(value, value))
+        self.readers[value] = region
         layout = self.regions.targets[region].layout
         return kernel.builder.input(port or _input_port(self.graph.avals[value], layout), value)
 
@@ -246,21 +269,16 @@ def _input_port(aval: ShapedArray, layout: Layout) -> Port:
     return Port(Kind.ELEMENT, aval.dtype, rows="same" if is_one_row else "")
 
 
-def _stored_ports(node: Node) -> list[Port]:
-    """The ports of a parameter's codes, then of its scales."""
-    formats = node.params["codec"].formats
-    codes = [Port(Kind.ELEMENT, jax.numpy.dtype(format.dtype), format.per_byte) for format in formats]
-    return codes + [Port(Kind.BLOCK, jax.numpy.dtype("int32")) for format in formats if format.scaled]
-
-
-def _operands(node: Node) -> Iterable[tuple[int, Port | None]]:
-    """Each input of `node`, with its port if it has to be read from memory."""
+def _ports(node: Node) -> list[Port | None]:
+    """For each input of a marker that has a form of its own in memory, its port."""
     ports: list[Port | None] = [None] * len(node.inputs)
     if node.primitive is decode_p:
-        ports[:] = _stored_ports(node)
+        ports[:] = stored_ports(node.params["codec"])
     if node.primitive in (encode_p, noise_p):
         ports[2] = Port(Kind.SCALAR, jax.numpy.dtype("uint32"))  # As a constant, the salt would split the kernels.
     if node.primitive is encode_p:
         count = len(node.params["codec"].formats)
-        ports[3 + count :] = _stored_ports(node)[count:]
-    return zip(node.inputs, ports, strict=True)
+        ports[3 + count :] = stored_ports(node.params["codec"])[count:]
+    if node.primitive is keep_p:
+        ports[1:] = [node.params["port"]] * 2
+    return ports

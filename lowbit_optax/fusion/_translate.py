@@ -12,8 +12,9 @@ from jax import lax
 from ..blocks import ELEMENTWISE, REDUCTIONS, Kind, Op, Port, Program
 from ..dispatch import STRAIGHT_THROUGH
 from ..formats import Codec, dither
-from ._graph import Graph, Node
-from ._markers import Encoded, decode_p, encode_p, index_p, noise_p, through_p
+from ._graph import Graph
+from ._markers import Encoded, decode_p, encode_p, index_p, keep_p, noise_p, through_p
+from ._node import Node
 
 F32, I32, U32, BOOL = map(np.dtype, (np.float32, np.int32, np.uint32, bool))
 HALVES = {np.dtype(jnp.bfloat16), np.dtype(np.float16)}
@@ -107,6 +108,11 @@ class ProgramBuilder:
         if node.primitive in (decode_p, encode_p, noise_p):
             return self._inline(_body(node.primitive, node.params.get("codec")), args)
         dtype = graph.avals[node.outputs[0]].dtype
+        if node.primitive is keep_p:
+            which, *choices = args
+            return [
+                self.convert(self.op("select_n", [which, *(self.convert(x, _widened(dtype)) for x in choices)]), dtype)
+            ]
         if node.primitive is through_p:
             return [self._straight_through(*args)]
         if node.name == "stop_gradient" and jnp.issubdtype(dtype, np.floating):

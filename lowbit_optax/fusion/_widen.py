@@ -8,7 +8,8 @@ import jax
 from jax import lax
 
 from ..blocks import ELEMENTWISE
-from ._graph import Graph, Node
+from ._graph import Graph
+from ._node import Node
 from ._translate import F32, HALVES
 
 # These take any float type, and name none among their parameters.
@@ -40,7 +41,8 @@ def _evaluate(graph: Graph, node: Node, args: Sequence[Any]) -> Sequence[Any]:
     args = [lax.convert_element_type(x, dtype) if half else x for x, dtype, half in zip(args, dtypes, is_half)]
     if node.name == "cond" and (wide := _to_widen(graph, node)):
         branches = [
-            functools.partial(_branch, Graph(branch, graph.differentiable), wide) for branch in node.params["branches"]
+            functools.partial(_branch, Graph(branch, graph.differentiable, joins=False), wide)
+            for branch in node.params["branches"]
         ]
         return lax.switch(args[0], branches, *args[1:])
     return node.bind(args)
@@ -53,7 +55,7 @@ def _to_widen(graph: Graph, cond: Node) -> set[int]:
     """
     if cond.params.get("branches_platforms"):
         return set()
-    branches = list(map(Graph, cond.params["branches"]))
+    branches = [Graph(branch, joins=False) for branch in cond.params["branches"]]
     return {i for branch in branches for i, value in enumerate(branch.outputs) if _is_sum(branch, value)}
 
 

@@ -1,5 +1,7 @@
 """`quantize`, and the optimizers and tools built on it."""
 
+from ._accumulate import accumulate, accumulator_of
+from ._checks import check_transformation
 from ._convert import dequantize, import_state
 from ._moments import decode
 from ._options import STABLE_EMBEDDING, WIDTHS, Bits, Config, Options, WeightRounding, Width, by_path
@@ -41,6 +43,8 @@ __all__ = [
     "Storage",
     "WeightRounding",
     "Width",
+    "accumulate",
+    "accumulator_of",
     "adagrad",
     "adam",
     "adamw",
@@ -49,6 +53,7 @@ __all__ = [
     "anyprecision_adamw",
     "batch_shape",
     "by_path",
+    "check_transformation",
     "decode",
     "dequantize",
     "holds_quantized",

@@ -14,6 +14,13 @@ from ._state import SHARED, Moment, Storage
 from ._survey import like_gradients
 
 
+def check_transformation(tx: object, usage: str) -> None:
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(
+            f"{usage}, where tx is an Optax transformation such as optax.adam(1e-3), not a {type(tx).__name__}."
+        )
+
+
 def check_gradients(moments: Mapping[str, list[Moment]], grads: PyTree, params: PyTree, in_shard_map: bool) -> None:
     gradients = trees.by_name(grads)
     weights = {} if params is None else trees.by_name(like_gradients(params))

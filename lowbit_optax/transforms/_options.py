@@ -92,7 +92,7 @@ class Config:
     def of(cls, options: Mapping[str, Any]) -> "Config":
         for name, value in options.items():
             if name in _REPLACED_BY_BITS and value is not None:  # Configurations often spell out Optax's default.
-                raise TypeError(f"There is no {name} here. Use bits, for example bits='bfloat16'.")
+                raise TypeError(f"This optimizer has no {name}. Use bits, for example bits='bfloat16'.")
             if name not in (*DEFAULTS, *_REPLACED_BY_BITS):
                 raise TypeError(f"Unexpected keyword argument {name!r}. The options are {', '.join(DEFAULTS)}.")
         return cls(**{name: value for name, value in options.items() if name in DEFAULTS})

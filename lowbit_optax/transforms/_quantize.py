@@ -11,6 +11,7 @@ import optax
 from .. import fusion, trees
 from ..formats import EXACT
 from ..trees import PyTree
+from ._checks import check_transformation
 from ._handover import KEY, our_parts
 from ._initial import initial_state
 from ._options import Config, Options, StateOptions
@@ -48,8 +49,7 @@ def quantize(inner: optax.GradientTransformation, **options: Unpack[Options]) ->
         >>> import lowbit_optax as lowbit, optax
         >>> tx = lowbit.quantize(optax.adabelief(1e-3), bits=4)
     """
-    if not (callable(getattr(inner, "init", None)) and callable(getattr(inner, "update", None))):
-        raise TypeError(f"quantize takes an Optax transformation such as optax.adam(1e-3), not {inner!r}.")
+    check_transformation(inner, "quantize takes (tx)")
     return _wrap(inner, Config.of(options), complete=False)
 
 

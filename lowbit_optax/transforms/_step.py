@@ -5,9 +5,9 @@ from typing import Any
 
 import optax
 
-from .. import fusion
 from ..trees import PyTree
-from ._round_last import has_weights_to_round, update_and_round
+from ._accumulate import accumulator_of
+from ._apply import update_and_apply
 
 
 def step(
@@ -37,14 +37,6 @@ def step(
     """
     if isinstance(tx, Mapping) or not hasattr(tx, "update"):
         raise TypeError(f"step takes (tx, grads, state, params), but its first argument is a {type(tx).__name__}.")
-    return _update_and_apply(params, state, grads, extra, tx.update)
-
-
-@fusion.fuse
-def _update_and_apply(
-    params: PyTree, state: PyTree, grads: PyTree, extra: dict[str, Any], update: Any
-) -> tuple[PyTree, PyTree]:
-    if has_weights_to_round(params, state):
-        return update_and_round(lambda state: update(grads, state, params, **extra), grads, state, params)
-    updates, state = update(grads, state, params, **extra)
-    return optax.apply_updates(params, updates), state
+    if accumulator := accumulator_of(tx):
+        return accumulator.step_if_due(grads, accumulator.add(state, grads), params, extra)
+    return update_and_apply(params, state, grads, extra, tx.update)

@@ -33,19 +33,10 @@ def update_moments(
 
     `is_adjustable` says that decay rates which are not plain numbers may have risen since the formats were chosen.
     """
-    moments, gradients = read_moments(state), trees.by_name(grads)
-    in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    check_gradients(moments, grads, params, in_shard_map)
-    sizes = {path: group[0].storage.weights for path, group in moments.items()}
-    check_storage(moments, options.requests(grads, sizes), options.block_size)
-
-    groups = read_groups(state) if use_kernels else []
-    parameters = [Parameter(group, options, _shard(group, gradients) if in_shard_map else None) for group in groups]
-    old = trees.by_name(state.inner)
-    for parameter in parameters:
-        old |= parameter.load()
+    parameters, old = load_moments(options, grads, state, params, use_kernels)
+    groups = [list(parameter.moments) for parameter in parameters]
     (updates, new), roles = _run(inner, groups, grads, trees.with_leaves(state.inner, old.values()), params, extra)
-    new = trees.with_leaves(new, map(_keep_type, old.values(), jax.tree.leaves(new)))
+    new = trees.with_leaves(new, map(keep_type, old.values(), jax.tree.leaves(new)))
     values = trees.by_name(new)
     stored = []
     for parameter in parameters:
@@ -55,6 +46,24 @@ def update_moments(
         check_roles(group, roles)
         stored += [moment.holding(at_rest(array, options.offload) for array in moment.arrays) for moment in group]
     return updates, write_moments(state, new, stored)
+
+
+def load_moments(
+    options: Config, grads: PyTree, state: QuantizedState, params: PyTree, use_kernels: bool = True
+) -> tuple[list[Parameter], dict[str, jax.Array]]:
+    """Checks that the arguments belong together. Returns what is stored, and the wrapped state in float32, by path."""
+    moments, gradients = read_moments(state), trees.by_name(grads)
+    in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    check_gradients(moments, grads, params, in_shard_map)
+    sizes = {path: group[0].storage.weights for path, group in moments.items()}
+    check_storage(moments, options.requests(grads, sizes), options.block_size)
+
+    groups = read_groups(state) if use_kernels else []
+    parameters = [Parameter(group, options, _shard(group, gradients) if in_shard_map else None) for group in groups]
+    values = trees.by_name(state.inner)
+    for parameter in parameters:
+        values |= parameter.load()
+    return parameters, values
 
 
 def _run(
@@ -82,7 +91,7 @@ def _shard(group: list[Moment], gradients: dict[str, jax.Array]) -> tuple[int, .
     return shape if has_its_shape or not storage.at else None
 
 
-def _keep_type(old: Any, new: Any) -> Any:
+def keep_type(old: Any, new: Any) -> Any:
     """A float64 gradient or hyperparameter must not change the type of the state."""
     are_floats = all(jnp.issubdtype(jax.typeof(x).dtype, jnp.floating) for x in (old, new))
     return jnp.asarray(new, jax.typeof(old).dtype) if are_floats else new
