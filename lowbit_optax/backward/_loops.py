@@ -43,9 +43,12 @@ class Layer:
     def __init__(self, index: jax.Array, rewritten: Sequence[Stack], current: Sequence[jax.Array]) -> None:
         self.index = index
         # A stack that the loop rewrites is read from the loop's own copy, or XLA would have to keep both.
-        keys = [(id(array), axis) for array, axis in rewritten]
-        parts = [self._slice(array, stack.axis) for stack, array in zip(rewritten, current)]
-        self._parts = dict(zip(keys, lax.optimization_barrier(parts)))
+        self._parts = {
+            (id(stack.array), stack.axis): self._slice(array, stack.axis) for stack, array in zip(rewritten, current)
+        }
+        # Left to fuse a read into its users, XLA may put it after the write, and copy the stack to make that right.
+        on_device = {key: x for key, x in self._parts.items() if jax.typeof(x).memory_space != jax.memory.Space.Host}
+        self._parts.update(zip(on_device, lax.optimization_barrier(list(on_device.values()))))
 
     def of(self, array: jax.Array, axis: int | None) -> jax.Array:
         """This layer of a stack along `axis`, or with None all of it."""

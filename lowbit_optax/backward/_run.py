@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from .. import fusion, trees
@@ -35,15 +34,15 @@ class Stepper:
         self.passes = Passes(graph, stacked, {graph.inputs[first + i]: why for i, why in gradients.held.items()})
         _warn_of(types, {self._positions[value]: why for value, why in self.passes.held.items()})
 
-    def run(self, forward: PyTree) -> PyTree:
-        """The function's result. `forward` is what the forward pass gave, which has to read the weights first."""
-        done = forward
+    def run(self, value: jax.Array) -> PyTree:
+        """The function's result. `value` is the loss, which has to read the weights before any is overwritten."""
+        done = [value]
         for turn, work in enumerate(self.passes.work):
             self._take_pass(_seed(done), work, is_first=turn == 0)
-            done = [self._known[value] for values in work.values() for value in values]
+            done = [self._known[x] for values in work.values() for x in values if x not in self._replaces]
         effects = [position for position, node in enumerate(self.graph.nodes) if node.effectful]
         self._compute(self.graph.outputs, {}, effects)
-        return self._structure.unflatten(self._known[value] for value in self.graph.outputs)
+        return self._structure.unflatten(self._known[x] for x in self.graph.outputs)
 
     def _take_pass(self, seed: jax.Array, work: Mapping[Any, list[int]], *, is_first: bool) -> None:
         riders = {site: self._rider(values) for site, values in work.items() if isinstance(site, int)}
@@ -114,9 +113,13 @@ class Stepper:
 _INDEX = Slice(-1, None)
 
 
-def _seed(earlier: PyTree) -> jax.Array:
+def _seed(earlier: Sequence[jax.Array]) -> jax.Array:
     """A 1 that is known only after the `earlier` arrays, or XLA would see that passes are alike and merge them."""
-    return lax.optimization_barrier((np.float32(1), earlier))[0]
+    seed = jnp.float32(1)
+    for x in earlier:  # The CPU's compiler drops a barrier before it looks for what to merge.
+        if not x.shape and not jax.typeof(x).manual_axis_type.varying:
+            seed = jnp.maximum(seed, x != 0)
+    return lax.optimization_barrier((seed, [x for x in earlier if not jax.typeof(x).manual_axis_type.varying]))[0]
 
 
 def _alike(new: Any, old: Any) -> bool:
