@@ -3,9 +3,9 @@
 import flax.linen as nn
 import jax
 import optax
-from flax.training.train_state import TrainState
 
 import lowbit_optax as lowbit
+from lowbit_optax.flax import TrainState
 
 by_columns = nn.with_partitioning(nn.initializers.lecun_normal(), (None, "model"))
 
@@ -34,9 +34,7 @@ def train_step(state):
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens * 7 % 256).mean()
 
     value, grads = jax.value_and_grad(loss)(state.params)
-    # state.apply_gradients(grads=grads) works too. `step` saves a pass over memory.
-    params, opt_state = lowbit.step(state.tx, grads, state.opt_state, state.params)
-    return state.replace(step=state.step + 1, params=params, opt_state=opt_state), value
+    return state.apply_gradients(grads=grads), value
 
 
 state = jax.jit(create, out_shardings=nn.get_sharding(jax.eval_shape(create), mesh))()

@@ -31,7 +31,7 @@ def train_step(model, optimizer, tokens):
 
 with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("model",), axis_types=(jax.sharding.AxisType.Auto,))):
     model = Model(nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, lowbit.adamw(3e-3, bits=4, full_precision="head/kernel"), wrt=nnx.Param)
+    optimizer = lowbit.nnx.Optimizer(model, lowbit.adamw(3e-3, bits=4, full_precision="head/kernel"), wrt=nnx.Param)
     for _ in range(40):
         loss = train_step(model, optimizer, jax.numpy.arange(256)).block_until_ready()
 print(lowbit.summary(optimizer.opt_state))

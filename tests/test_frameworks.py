@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from flax.serialization import from_bytes, to_bytes
 from flax.training.train_state import TrainState
 
 import lowbit_optax as lowbit
@@ -73,3 +74,33 @@ def test_stable_embed(framework):
     np.testing.assert_allclose(layer.attend(rows), rows @ table.T, atol=1e-5)
     state = lowbit.quantize(optax.lion(0.1), bits=4).init(params)
     assert oracle.bits_of(state, "stable_embedding") == {"mu": 32}
+
+
+def test_our_train_state_and_optimizer_take_steps_and_share_checkpoints_with_flaxs():
+    tx = lowbit.quantize(optax.adamw(0.1), bits=4)  # Only `step` rounds this one's weights stochastically.
+    model = nnx.Linear(64, 128, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    bare = nnx.to_pure_dict(nnx.state(model))
+    expected, _ = oracle.train(tx, bare, 2)
+
+    optimizer = lowbit.nnx.Optimizer(model, tx, wrt=nnx.Param)
+    state = lowbit.flax.TrainState.create(apply_fn=None, params=bare, tx=tx)
+    for number in range(2):
+        before, gradient = nnx.to_pure_dict(nnx.state(model)), oracle.gradient(nnx.state(model), number)
+        changes = nnx.jit(lambda *args: args[0].update(*args[1:]))(optimizer, model, gradient)
+        state = state.apply_gradients(grads=oracle.gradient(bare, number))
+    chex.assert_trees_all_equal(nnx.to_pure_dict(nnx.state(model)), state.params, expected)
+    chex.assert_trees_all_equal(nnx.to_pure_dict(changes), optax.tree.sub(expected, before))
+
+    theirs = from_bytes(TrainState.create(apply_fn=None, params=bare, tx=tx), to_bytes(state))
+    chex.assert_trees_all_equal(*(jax.tree.leaves(x) for x in (theirs, from_bytes(state, to_bytes(theirs)), state)))
+    plain = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    chex.assert_trees_all_equal_structs(nnx.state(plain), nnx.state(optimizer))
+    assert theirs.step == optimizer.step[...] == 2
+
+
+def test_our_train_state_overwrites_what_flaxs_does():
+    params = {"params": jnp.ones(4), "_overwrite_with_gradient": jnp.ones(2)}
+    states = [
+        kind.create(apply_fn=None, params=params, tx=optax.sgd(0.1)) for kind in (lowbit.flax.TrainState, TrainState)
+    ]
+    chex.assert_trees_all_close(*(state.apply_gradients(grads=oracle.like(params, 0)).params for state in states))

@@ -10,7 +10,7 @@ import numpy as np
 from .. import fusion, trees
 from ..trees import PyTree
 from ._layers import Recipe, Slice
-from ._loops import Layer, Loop, Stack, run_loop
+from ._loops import Layer, Loop, Stack, is_sliced_as_bits, run_loop
 
 _MAKE_GRADIENTS = {"dot_general", "conv_general_dilated", "reduce_sum", "scatter-add", "ragged_dot_general"}
 
@@ -128,7 +128,8 @@ class Gradients:
 
     def _is_view(self, stack: Slice) -> bool:
         recipe = Recipe(self._graph, [stack])
-        return bool(recipe.steps) and any(value in self._weights for value, _ in recipe.sources)
+        is_copied = bool(recipe.steps) or is_sliced_as_bits(self._graph.avals[stack.value])
+        return is_copied and any(value in self._weights for value, _ in recipe.sources)
 
     def _find_loop(self, gradient: int) -> Stacked | None:
         graph = self._graph

@@ -23,6 +23,8 @@ ERRORS = {
     ("signed4",): 0.25,
     ("signed8",): 0.015,
     ("signed16",): 1e-4,
+    ("mean8",): 0.015,
+    ("mean16",): 1e-4,
     ("ratio16", "log16"): 1e-3,
     ("ratio8", "log8"): 0.012,
     ("ratio4", "log8"): 0.2,

@@ -123,6 +123,25 @@ def test_reductions_need_no_whole_array(name):
     assert temporaries(REDUCING[name]) < 0.2
 
 
+def clipped(tx):
+    return optax.chain(optax.clip_by_global_norm(1), tx)
+
+
+WRAPPED = {
+    "apply_if_finite": optax.apply_if_finite(clipped(lowbit.adam(1e-3)), 2),
+    "MultiSteps": optax.MultiSteps(clipped(lowbit.adam(1e-3)), 2),
+    "apply_if_finite inside": lowbit.quantize(optax.apply_if_finite(clipped(optax.adam(1e-3)), 2)),
+    "MultiSteps inside": lowbit.quantize(optax.MultiSteps(clipped(optax.adam(1e-3)), 2)),
+    "accumulate": lowbit.accumulate(clipped(lowbit.adam(1e-3, block_size=64)), 2),
+    "around accumulate": optax.apply_if_finite(lowbit.accumulate(clipped(lowbit.adam(1e-3)), 2), 2),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_wrappers_hold_no_second_copy(name):
+    assert temporaries(WRAPPED[name], dtype="bfloat16") < 0.2
+
+
 def test_muon_needs_no_more_than_under_optax():
     assert temporaries(lowbit.muon(1e-3)) <= temporaries(optax.contrib.muon(1e-3)) + 1e-3
 
