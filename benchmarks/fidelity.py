@@ -15,7 +15,7 @@ import torchao.optim
 
 import lowbit_optax as lowbit
 from benchmarks.gradients import RUNS, recorded
-from benchmarks.replay import relative_error, replay
+from benchmarks.replay import relative_error, replay, summed
 
 
 def ours(bits, gradients: np.ndarray, b2: float) -> np.ndarray:
@@ -45,24 +45,33 @@ ADAMS = {
     "4 bits": functools.partial(ours, 4),
     "torchao 4": functools.partial(peer, torchao.optim.AdamW4bit),
     "4 + 2 bits": functools.partial(ours, {"mu": 4, "nu": 2}),
+    "2 bits": functools.partial(ours, 2),
 }
-RIVALS = {"8 bits": "bitsandbytes 8", "4 bits": "torchao 4"}
+RIVALS = {"8 bits": "bitsandbytes 8", "4 bits": "torchao 4", "2 bits": "torchao 4"}
+
+
+def mean_error(updates: np.ndarray, exact: np.ndarray) -> float:
+    """The geometric mean over the tensors, which lie along the second axis."""
+    return scipy.stats.gmean(list(map(relative_error, updates.swapaxes(0, 1), exact.swapaxes(0, 1))))
 
 
 def report(run: str) -> None:
-    tensors = recorded(run)
-    gradients = np.stack(list(tensors.values()), 1)  # One parameter: no block spans two tensors.
+    gradients = np.stack(list(recorded(run).values()), 1)  # One parameter: no block spans two tensors.
     for b2 in (0.999, 0.95):
-        print(f"\n{run}, b2 = {b2}\n\n| State |", *(f"{name} |" for name in tensors), "Geometric mean | Summed |")
-        print("|---" * (len(tensors) + 3) + "|")
-        exact, means = replay(optax.adam(1.0, b2=b2), gradients), {}
+        print(f"\n{run}, b2 = {b2}\n\n| State | Each step | Summed over 100 steps |\n|---|--:|--:|")
+        exact, errors = replay(optax.adam(1.0, b2=b2), gradients), {}
         for name, adam in ADAMS.items():
             updates = adam(gradients, b2)
-            errors = list(map(relative_error, updates.swapaxes(0, 1), exact.swapaxes(0, 1)))
-            summed = scipy.stats.gmean(list(map(relative_error, updates.sum(0), exact.sum(0))))
-            means[name] = scipy.stats.gmean(errors)
-            print(f"| {name} |", *(f"{error:.3g} |" for error in [*errors, means[name], summed]), flush=True)
-        print("", *(f"{b} / {a}: {means[b] / means[a]:.2f}" for a, b in RIVALS.items()), sep="\n")
+            errors[name] = np.array([mean_error(updates, exact), mean_error(summed(updates), summed(exact))])
+            print(f"| {name} |", *(f"{error:.3g} |" for error in errors[name]), flush=True)
+        for name, rival in RIVALS.items():
+            print(f"| {rival} over {name} |", *(f"{ratio:.2f} |" for ratio in errors[rival] / errors[name]))
+
+    print(f"\n{run}, accumulated\n\n| Micro-steps | 16 bits | 8 bits |\n|---|--:|--:|")
+    for every in (4, 64):
+        exact = replay(optax.MultiSteps(optax.adam(1.0), every), gradients)
+        updates = (replay(lowbit.accumulate(optax.adam(1.0), every, bits=bits), gradients) for bits in (16, 8))
+        print(f"| {every} |", *(f"{mean_error(x, exact):.2g} |" for x in updates), flush=True)
 
 
 def main() -> None:

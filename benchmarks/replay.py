@@ -17,6 +17,11 @@ def replay(tx: optax.GradientTransformation, gradients: np.ndarray) -> np.ndarra
     return np.asarray(jax.jit(lambda state, gs: jax.lax.scan(step, state, gs)[1])(tx.init(params), gradients))
 
 
+def summed(updates: np.ndarray, steps: int = 100) -> np.ndarray:
+    """How far each weight moves in each run of so many steps."""
+    return updates.reshape(-1, steps, *updates.shape[1:]).sum(1)
+
+
 def relative_error(updates: np.ndarray, reference: np.ndarray) -> float:
     """The norm of the difference over the norm of the reference, over all steps and elements."""
     return size(updates - reference, reference)

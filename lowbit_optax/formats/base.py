@@ -1,7 +1,7 @@
 """What a format is, and the views of a float's bits that all formats work on."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +29,10 @@ class Format:
       name: What checkpoints record. It alone fixes the meaning of the codes.
       bits: The width of one code.
       relative: Whether the codes hold the moment divided by a root of its non-negative partner.
+      feeds_back: Whether it is so coarse that what it loses has to be added to the update.
     """
+
+    feeds_back: ClassVar[bool] = False
 
     name: str
     bits: int

@@ -1,12 +1,14 @@
 """Every format by name, and the choice of one for a moment."""
 
 import dataclasses
+import itertools
 
 from .base import Format
 from .floats import Float8, Plain
 from .logarithmic import Logarithmic
 from .ratio import NarrowRatio, Ratio
 from .signed import Mean, Signed
+from .ternary import Ternary
 
 EXACT = Plain("float32", 32)
 
@@ -22,6 +24,8 @@ FORMATS: dict[str, Format] = {
         *(Signed(f"signed{bits}", bits) for bits in (4, 8, 16)),
         *(Mean(f"mean{bits}", bits) for bits in (8, 16)),
         NarrowRatio("ratio4", 4, levels=15, fine=4),
+        Ternary("signed2", 2),
+        Ternary("ratio2", 2, relative=True),
         Ratio("ratio8", 8, relative=True),
         Signed("ratio16", 16, relative=True),
     )
@@ -29,17 +33,18 @@ FORMATS: dict[str, Format] = {
 
 # An average keeps each step's rounding error for 1 / (1 - decay) steps. Above this decay, 4 bits lose it.
 _SLOW = 0.96
-_WIDTHS = (2, 4, 8, 16, 32, "fp8", "bfloat16")
+_WIDTHS: tuple[int | str, ...] = (2, 4, 8, 16, 32, "fp8", "bfloat16")
 
 
-def choose(width: int | str, *, signed: bool, decay: float | None, paired: bool) -> Format:
-    """The format for one moment. A signed one gets at least 4 bits, and a slow signed one at least 8.
+def choose(width: int | str, *, signed: bool, decay: float | None, paired: bool, linear: bool = False) -> Format:
+    """The format for one moment. A signed one gets at least 4 bits unless it is linear, and at least 8 if it is slow.
 
     Args:
       width: 2, 4, 8, 16, 32, "fp8" or "bfloat16".
       signed: False for a non-negative moment that ends in a denominator.
       decay: The share of the moment that is left after a step without gradient, or None if it is not known.
       paired: Whether the parameter has a non-negative moment that grows as the square of this one.
+      linear: Whether the update is linear in the moment, so that what rounding takes from it can be fed back.
     """
     if width not in _WIDTHS:
         raise ValueError(f"Unknown format {width!r}: use 2, 4, 8, 16, 32, 'fp8' or 'bfloat16'.")
@@ -54,13 +59,16 @@ def choose(width: int | str, *, signed: bool, decay: float | None, paired: bool)
     elif width == "fp8":
         name = "fp8_ratio" if paired else "fp8"
     else:
-        name = ("ratio" if paired else "signed") + ("8" if width == 8 else "4")
+        name = f"{'ratio' if paired else 'signed'}{4 if width == 2 and not linear else width}"
     return FORMATS[name]
 
 
 def signed_formats(decay: float = 0.0) -> set[str]:
     """The names of the formats that can hold a signed average with this decay."""
-    return {choose(width, signed=True, decay=decay, paired=pair).name for width in _WIDTHS for pair in (False, True)}
+    cases = itertools.product(_WIDTHS, (False, True), (False, True))
+    return {
+        choose(width, signed=True, decay=decay, paired=paired, linear=linear).name for width, paired, linear in cases
+    }
 
 
 def for_any_decay(format: Format) -> Format:

@@ -34,9 +34,10 @@ class Codec:
 
     def decode(self, codes: Sequence[Array], scales: Sequence[Any]) -> list[Array]:
         """The float32 values of each moment. Zero codes with a zero scale word are zeros."""
-        codes, (grids, pools) = list(codes), self._grids()
+        codes, scales, (grids, pools) = list(codes), list(scales), self._grids()
         for i, j, pool in pools:
             codes[i], codes[j] = pool.split(codes[i], codes[j])
+            scales[i], scales[j] = pool.split_scales(scales[i], scales[j])
         values = [grid.decode(c, scale) for grid, c, scale in zip(grids, codes, scales, strict=True)]
         for i, j in self._pairs():
             values[i] = values[i] * _root(values[j])
@@ -54,32 +55,55 @@ class Codec:
           step: The step count, as uint32.
           salt: A uint32 that tells this parameter from the others.
         """
-        values, (grids, pools) = list(values), self._grids()
+        values, (grids, pools), noise = self._scaled(values, old_scales), self._grids(), _noise(index, step, salt)
+        encoded = [grid.encode(x, old, noise) for grid, x, old in zip(grids, values, old_scales, strict=True)]
+        codes, scales = map(list, zip(*encoded))
         for i, j, pool in pools:
-            values[j] = pool.forget(values[i], values[j], old_scales[j])
+            codes[i], codes[j] = pool.join(codes[i], codes[j])
+            scales[i], scales[j] = pool.join_scales(scales[i], scales[j])
+        return codes, scales
+
+    def lost(
+        self, position: int, values: Sequence[Array], old_scales: Sequence[Any], index: Array, step: Array, salt: Array
+    ) -> Array:
+        """What `encode` takes from one moment. Its partner's rounding leaves the update alone, and is left out."""
+        grid, partner, value = (
+            self._grids()[0][position],
+            self.over[position],
+            self._scaled(values, old_scales)[position],
+        )
+        codes, scale = grid.encode(value, old_scales[position], _noise(index, step, salt))
+        lost = value - grid.decode(codes, scale)
+        return select(is_finite(value), lost, 0.0) if partner is None else lost * _root(values[partner])
+
+    def _scaled(self, values: Sequence[Array], old_scales: Sequence[Any]) -> list[Array]:
+        """What each grid is to hold."""
+        values = list(values)
+        for i, j, pool in self._grids()[1]:
+            values[j] = pool.forget(values[i], values[j], pool.split_scales(old_scales[i], old_scales[j])[1])
         for i, j in self._pairs():
             # Over the partner before its rounding: the ratio is the update, and so keeps clear of that error.
             ratio = values[i] / _root(values[j])
             values[i] = select(is_positive(values[j]) & is_finite(ratio), ratio, 0.0)
-        noise = Noise(element=dither(index, step, salt), block=block_dither(step, salt))
-        encoded = [grid.encode(x, old, noise) for grid, x, old in zip(grids, values, old_scales, strict=True)]
-        codes = [c for c, _ in encoded]
-        for i, j, pool in pools:
-            codes[i], codes[j] = pool.join(codes[i], codes[j])
-        return codes, [scale for _, scale in encoded]
+        return values
 
     def _pairs(self) -> list[tuple[int, int]]:
         return [(i, j) for i, j in enumerate(self.over) if j is not None and self.formats[i].relative]
 
-    def _grids(self) -> tuple[list[Format], list[tuple[int, int, Pool]]]:
+    def _grids(self) -> tuple[list[Any], list[tuple[int, int, Pool]]]:
         """The formats once bits are pooled, and the pools. A partner pools with its first relative moment only."""
-        grids, pools = list(self.formats), []
+        grids: list[Any] = list(self.formats)
+        pools = []
         for i, j in self._pairs():
             pool = POOLS.get((grids[i].name, grids[j].name))
             if pool and grids[j] is self.formats[j]:
                 grids[i], grids[j] = pool.ratio, pool.partner
                 pools.append((i, j, pool))
         return grids, pools
+
+
+def _noise(index: Array, step: Array, salt: Array) -> Noise:
+    return Noise(element=dither(index, step, salt), block=block_dither(step, salt))
 
 
 def _root(x: Array) -> Array:

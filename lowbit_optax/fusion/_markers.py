@@ -41,11 +41,11 @@ def _marker(name: str) -> Primitive:
 
 
 decode_p, encode_p, index_p, noise_p, move_p = map(_marker, ("decode", "encode", "index", "noise", "move"))
-through_p = _marker("straight_through")
+through_p, lost_p = _marker("straight_through"), _marker("lost")
 # A `select_n` between what `encode` gave, which is input number `fresh`, and another array of that `port`.
 keep_p = _marker("keep")
 STORING = (encode_p, keep_p)
-MARKERS = (decode_p, index_p, noise_p, move_p, through_p, *STORING)
+MARKERS = (decode_p, index_p, noise_p, move_p, through_p, lost_p, *STORING)
 nested_p = _marker("fused")
 
 
@@ -62,7 +62,7 @@ def stored_port(node: Node, output: int) -> Port:
 
 def cuts_blocks(node: Node, axis: int) -> bool:
     """Whether `node` decodes or stores blocks that run along `axis`."""
-    if node.primitive not in (decode_p, *STORING) or axis < len(node.params["layout"].leading):
+    if node.primitive not in (decode_p, lost_p, *STORING) or axis < len(node.params["layout"].leading):
         return False
     ports = [node.params["port"]] if node.primitive is keep_p else stored_ports(node.params["codec"])
     return any(port.kind == Kind.BLOCK or port.per_byte > 1 for port in ports)
@@ -90,9 +90,21 @@ def encode(
     avals = tuple(
         jax.typeof(array).update(manual_axis_type=varying, memory_space=jax.memory.Space.Device) for array in old.arrays
     )
-    operands = flat_index(moments[0]), step, np.uint32(salt), *moments, *old.arrays[len(moments) :]
+    operands = _encoding_operands(moments, old, step, salt)
     arrays = encode_p.bind(*operands, codec=codec, layout=layout, implementation=implementation, avals=avals)
     return Encoded.split(codec, arrays)
+
+
+def lost(
+    codec: Codec, layout: Layout, position: int, moments: Sequence[jax.Array], old: Encoded, step: ArrayLike, salt: int
+) -> jax.Array:
+    """What `encode` takes from the moment at `position`. A kernel that does both does the work once."""
+    operands, avals = _encoding_operands(moments, old, step, salt), (jax.typeof(moments[position]),)
+    return lax.stop_gradient(lost_p.bind(*operands, codec=codec, layout=layout, position=position, avals=avals)[0])
+
+
+def _encoding_operands(moments: Sequence[jax.Array], old: Encoded, step: ArrayLike, salt: int) -> list[ArrayLike]:
+    return [flat_index(moments[0]), step, np.uint32(salt), *moments, *old.arrays[len(moments) :]]
 
 
 def flat_index(like: jax.Array) -> jax.Array:

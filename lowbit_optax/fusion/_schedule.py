@@ -15,7 +15,7 @@ from jax.core import ShapedArray
 
 from ..blocks import REDUCTIONS, Kind, Layout, Port, Program
 from ._graph import Graph
-from ._markers import STORING, decode_p, encode_p, keep_p, move_p, noise_p, stored_port, stored_ports
+from ._markers import STORING, decode_p, encode_p, keep_p, lost_p, move_p, noise_p, stored_port, stored_ports
 from ._node import SMALL, Node
 from ._regions import Regions, Time
 from ._translate import ProgramBuilder
@@ -274,9 +274,9 @@ def _ports(node: Node) -> list[Port | None]:
     ports: list[Port | None] = [None] * len(node.inputs)
     if node.primitive is decode_p:
         ports[:] = stored_ports(node.params["codec"])
-    if node.primitive in (encode_p, noise_p):
+    if node.primitive in (encode_p, lost_p, noise_p):
         ports[2] = Port(Kind.SCALAR, jax.numpy.dtype("uint32"))  # As a constant, the salt would split the kernels.
-    if node.primitive is encode_p:
+    if node.primitive in (encode_p, lost_p):
         count = len(node.params["codec"].formats)
         ports[3 + count :] = stored_ports(node.params["codec"])[count:]
     if node.primitive is keep_p:

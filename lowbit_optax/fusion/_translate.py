@@ -13,7 +13,7 @@ from ..blocks import ELEMENTWISE, REDUCTIONS, Kind, Op, Port, Program
 from ..dispatch import STRAIGHT_THROUGH
 from ..formats import Codec, dither
 from ._graph import Graph
-from ._markers import Encoded, decode_p, encode_p, index_p, keep_p, noise_p, through_p
+from ._markers import Encoded, decode_p, encode_p, index_p, keep_p, lost_p, noise_p, through_p
 from ._node import Node
 
 F32, I32, U32, BOOL = map(np.dtype, (np.float32, np.int32, np.uint32, bool))
@@ -29,7 +29,7 @@ def is_elementwise(graph: Graph, node: Node, broadcasts: bool = False) -> bool:
 
     With `broadcasts`, an input may also have length 1 along some axes.
     """
-    if node.primitive in (index_p, noise_p):
+    if node.primitive in (index_p, lost_p, noise_p):
         return True
     if len(node.outputs) != 1 or node.effectful or graph.is_scalar(node.outputs[0]):
         return False
@@ -105,8 +105,8 @@ class ProgramBuilder:
         if node.primitive is index_p:
             start, lane = Op("start", (), U32, Kind.BLOCK), Op("lane", (), U32, Kind.ELEMENT)
             return [self.op("add", [self._append(start), self._append(lane)])]
-        if node.primitive in (decode_p, encode_p, noise_p):
-            return self._inline(_body(node.primitive, node.params.get("codec")), args)
+        if node.primitive in (decode_p, encode_p, lost_p, noise_p):
+            return self._inline(_body(node.primitive, node.params.get("codec"), node.params.get("position")), args)
         dtype = graph.avals[node.outputs[0]].dtype
         if node.primitive is keep_p:
             which, *choices = args
@@ -206,7 +206,7 @@ def _widened(dtype: np.dtype) -> np.dtype:
 
 
 @functools.cache
-def _body(marker: Any, codec: Codec | None) -> Graph:
+def _body(marker: Any, codec: Codec | None, moment: int) -> Graph:
     """What a marker computes on one block."""
 
     def block(dtype: Any) -> jax.ShapeDtypeStruct:
@@ -225,6 +225,11 @@ def _body(marker: Any, codec: Codec | None) -> Graph:
         codes, scales = codec.encode(values, scales, index, step, salt)
         return Encoded([x.astype(format.dtype) for x, format in zip(codes, formats)], scales).arrays
 
+    def lost(index: jax.Array, step: jax.Array, salt: jax.Array, values: Any, scales: Any) -> jax.Array:
+        return codec.lost(moment, values, scales, index, step, salt)
+
     if marker is decode_p:
         return Graph(jax.make_jaxpr(decode)([block(format.dtype) for format in formats], scales))
-    return Graph(jax.make_jaxpr(encode)(*position, [block(F32) for _ in formats], scales))
+    return Graph(
+        jax.make_jaxpr(encode if marker is encode_p else lost)(*position, [block(F32) for _ in formats], scales)
+    )

@@ -23,7 +23,7 @@ REASONS = {
     "shared": "it spans parameters whose options differ: exact",
     "maximum": "a running maximum never forgets an error, and needs 16 bits",
     "feeds_maximum": "it feeds a running maximum, and needs 16 bits",
-    "signed": "a signed average needs 4 bits",
+    "signed": "the update is not linear in it, so it needs 4 bits",
     "slow": "a slow average needs 8 bits",
     "adjustable": "its decay is not in static_args and may be raised, and a slow average needs 8 bits",
     "unknown_decay": "its decay is not a plain number, and a slow average needs 8 bits",

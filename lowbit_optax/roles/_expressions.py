@@ -10,8 +10,8 @@ from ._sums import ALWAYS, CONSTANT, ONE, Case, Certainty, Conditions, Factor
 _MOST_CASES, _MOST_TERMS, _MOST_NUMBERS = 64, 16, 4
 
 _NEVER_NEGATIVE = {"abs", "square", "sqrt", "rsqrt", "exp", "exp2", "logistic"}
-_MOVES = {"broadcast_in_dim", "transpose", "slice", "split", "concatenate", "pad", "rev"}
-_KEEP_SIGN = {"add", "mul", "min", "reciprocal", "power", "cbrt", "tanh", "log1p", "dot_general", *_MOVES}
+MOVES = {"broadcast_in_dim", "transpose", "slice", "split", "concatenate", "pad", "rev"}
+_KEEP_SIGN = {"add", "mul", "min", "reciprocal", "power", "cbrt", "tanh", "log1p", "dot_general", *MOVES}
 _KEEP_SIGN |= {"reduce_sum", "reduce_max", "reduce_min", "cumsum", "psum", "psum_invariant", "pmax"}
 
 

@@ -26,14 +26,20 @@ class Reading(NamedTuple):
         outputs: Likewise, of its result.
         shapes: The types of its result.
         steps: Every expression in between.
-        run: Calls the function on the arguments that it was read with, without running its Python again.
+        jaxpr: Its trace.
+        arrays: The arguments of that, by their expressions.
     """
 
     inputs: Any
     outputs: Any
     shapes: Any
     steps: Sequence[Expression]
-    run: Callable[[], Any]
+    jaxpr: core.ClosedJaxpr
+    arrays: dict[Expression, Any]
+
+    def run(self) -> Any:
+        """Calls the function on the arguments that it was read with, without running its Python again."""
+        return trees.with_leaves(self.shapes, core.jaxpr_as_fun(self.jaxpr)(*self.arrays.values()))
 
 
 def read(function: Callable[..., Any], *args: Any, state: int | None = None) -> Reading:
@@ -56,7 +62,8 @@ def read(function: Callable[..., Any], *args: Any, state: int | None = None) -> 
         trees.with_leaves(shapes, outputs),
         trees.with_leaves(shapes, jaxpr.out_avals),
         list(reader.made.values()),
-        lambda: trees.with_leaves(shapes, core.jaxpr_as_fun(jaxpr)(*arrays)),
+        jaxpr,
+        dict(zip(inputs, arrays)),
     )
 
 

@@ -16,6 +16,7 @@ from jax.core import ShapedArray
 from .. import trees
 from ._expressions import Expression
 from ._idle import Clocks, is_idle
+from ._linearity import used_nonlinearly
 from ._partners import bounds
 from ._reader import Reading
 from ._signs import never_negative, under_roots
@@ -37,6 +38,7 @@ class Role(NamedTuple):
         idle: Whether some updates leave all of it as it was, or some of its elements.
         clock: If they do, the rule's own count of the other updates, if it has one.
         gradients: The parameters whose gradients feed it.
+        linear: Whether the updates are linear in it, and no other state depends on it.
     """
 
     exact: str = ""
@@ -49,6 +51,7 @@ class Role(NamedTuple):
     idle: Literal["", "whole", "part"] = ""
     clock: str | None = None
     gradients: tuple[str, ...] = ()
+    linear: bool = False
 
 
 def find_roles(update: Reading, starts: Mapping[str, float | None]) -> dict[str, Role]:
@@ -61,7 +64,8 @@ def find_roles(update: Reading, starts: Mapping[str, float | None]) -> dict[str,
     places = {old[place]: place for place in starts}
     new = {state: after[place] for state, place in places.items()}
     facts = _Facts(update, new, {state: starts[place] for state, place in places.items()})
-    roles = {state: facts.role(state) for state in places}
+    entangled = used_nonlinearly(update.steps).union(*(x.sources - {old[place]} for place, x in after.items()))
+    roles = {state: facts.role(state, is_linear=state not in entangled) for state in places}
 
     if idle := [state for state, role in roles.items() if role.idle]:
         types = dict(zip(old, jax.tree.leaves(update.shapes[1])))
@@ -112,7 +116,7 @@ class _Facts:
         self.maxima = {state for state in self.positive if _is_running_maximum(state, successors[state])}
         self.feeders = {source for state in self.maxima for source in successors[state].sources} & self.positive
 
-    def role(self, state: Expression) -> Role:
+    def role(self, state: Expression, *, is_linear: bool) -> Role:
         new = self.successors[state]
         idle = [case for case in new.cases if is_idle(state, case)]
         active = [case for case in new.cases if not is_idle(state, case)]
@@ -126,6 +130,7 @@ class _Facts:
             peak="maximum" if state in self.maxima else "feeds_maximum" if state in self.feeders else "",
             idle="part" if is_partly_idle else "whole" if idle else "",
             gradients=tuple(sorted(self.paths[source] for source in new.sources if source in self.paths)),
+            linear=is_linear and not is_partly_idle,
         )
 
     def _why_exact(self, state: Expression, active: Sequence[Case]) -> str:

@@ -81,6 +81,8 @@ def _contradiction(storage: Storage, role: Role, places: Mapping[str, str]) -> s
         return "it is part of a difference under a root"
     if role.signed and not role.forgets:
         return "it is no average, so its rounding errors would pile up"
+    if storage.feeds_back and not role.linear:
+        return "the result is not linear in it, so what rounding takes cannot be made up for"
     if storage.over and places[storage.over] not in role.bounds:
         return f"it can outgrow the root of {storage.over!r}, by which it is divided"
     if role.signed and storage.format not in signed_formats(role.decay or 0):

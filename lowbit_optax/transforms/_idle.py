@@ -17,6 +17,14 @@ from ._moments import Parameter
 from ._state import Moment
 
 
+def dither_step(
+    parameter: Parameter, old: Mapping[str, jax.Array], roles: Mapping[str, Role], step: jax.Array
+) -> jax.Array:
+    """The dither is most even over consecutive steps, so it should not move on in the idle ones."""
+    clocks = {roles[moment.place].clock for moment in parameter.moments if moment.storage.format != EXACT.name}
+    return jnp.asarray(old[clock]).astype(np.uint32) if len(clocks) == 1 and (clock := clocks.pop()) else step
+
+
 def store_changes(
     parameter: Parameter,
     old: Mapping[str, jax.Array],
@@ -26,10 +34,6 @@ def store_changes(
 ) -> list[Moment]:
     """The moments that hold the `new` values. Those that still have their `old` values keep their arrays."""
     units = _units([moment for moment in parameter.moments if moment.storage.format != EXACT.name])
-    # The dither is most even over consecutive steps, so it should not move on in the idle ones.
-    clocks = {roles[moment.place].clock for unit in units for moment in unit}
-    if len(clocks) == 1 and (clock := clocks.pop()):
-        step = jnp.asarray(old[clock]).astype(np.uint32)
     result = {moment.name: moment for moment in parameter.store(new, step)}
     for unit in units:
         kinds = {roles[moment.place].idle for moment in unit}

@@ -96,23 +96,36 @@ class Parameter:
 
     def store(self, values: dict[str, jax.Array], step: ArrayLike) -> list[Moment]:
         """The moments that hold `values` from now on, still on the device."""
-        arrays: dict[str, list[jax.Array]] = {}
-        to_encode = []
-        for moment in self.moments:
-            value, arrays[moment.name] = jnp.asarray(values[moment.place], jnp.float32), []
-            if value.shape != self.layout.shape:
-                raise ValueError(f"{moment.field} of {moment.path!r} has shape {value.shape}, not {self.layout.shape}.")
-            if whole := WHOLE.get(moment.storage.format):
-                value = jnp.where(jnp.isfinite(value), value, 0)  # or it would spread along every axis
-                arrays[moment.name] = whole.measure(value)
-                value = value / jnp.maximum(whole.expand(arrays[moment.name]), jnp.finfo(jnp.float32).tiny)
-            to_encode += [value] * bool(moment.storage.codes)
+        to_encode, arrays = self._prepared(values)
         if self.coded:
             path, implementation = self.coded[0].path, self.options.implementation
             stored = fusion.encode(self.codec, self.layout, to_encode, self.stored, step, salt(path), implementation)
             for moment, codes, scales in zip(self.coded, *stored):
                 arrays[moment.name][:0] = [codes] if scales is None else [codes, scales]
         return [moment.holding(arrays[moment.name]) for moment in self.moments]
+
+    def losses(self, values: dict[str, jax.Array], step: ArrayLike) -> list[tuple[Moment, jax.Array]]:
+        """What `store` takes from each moment whose format feeds that back."""
+        return [
+            (m, fusion.lost(self.codec, self.layout, i, self._prepared(values)[0], self.stored, step, salt(m.path)))
+            for i, m in enumerate(self.coded)
+            if m.storage.feeds_back
+        ]
+
+    def _prepared(self, values: dict[str, jax.Array]) -> tuple[list[jax.Array], dict[str, list[jax.Array]]]:
+        """What the codec is to encode, and by moment, the statistics along its axes if it has any."""
+        statistics: dict[str, list[jax.Array]] = {}
+        to_encode = []
+        for moment in self.moments:
+            value, statistics[moment.name] = jnp.asarray(values[moment.place], jnp.float32), []
+            if value.shape != self.layout.shape:
+                raise ValueError(f"{moment.field} of {moment.path!r} has shape {value.shape}, not {self.layout.shape}.")
+            if whole := WHOLE.get(moment.storage.format):
+                value = jnp.where(jnp.isfinite(value), value, 0)  # or it would spread along every axis
+                statistics[moment.name] = whole.measure(value)
+                value = value / jnp.maximum(whole.expand(statistics[moment.name]), jnp.finfo(jnp.float32).tiny)
+            to_encode += [value] * bool(moment.storage.codes)
+        return to_encode, statistics
 
     def _check(self, moment: Moment, is_shard: bool) -> None:
         storage, layout = moment.storage, self.layout

@@ -22,7 +22,8 @@ from ._survey import Owner, abstract, followers, like_gradients, may_be_moment, 
 # float again does not change it.
 _PEAK_FORMATS = {"maximum": "bfloat16", "feeds_maximum": "log16"}
 # In place of the formats that a slow average is lost in, where the user can raise the decay at any step.
-_FOR_ANY_DECAY = {"ratio4": "ratio8", "fp8_ratio": "ratio8", "signed4": "signed8", "fp8": "signed8"}
+_FOR_ANY_DECAY = dict.fromkeys(("ratio2", "ratio4", "fp8_ratio"), "ratio8")
+_FOR_ANY_DECAY |= dict.fromkeys(("signed2", "signed4", "fp8"), "signed8")
 
 
 class Plan(NamedTuple):
@@ -96,8 +97,8 @@ def _storage(
         # The block is kept even if the format has no scales, so that the key still shows which options were given.
         return Storage(_PEAK_FORMATS[role.peak], str(width), shape, block, "" if width == 16 else role.peak)
     over = next((partner.name for partner in partners if request.width(_field(partner)) not in WHOLE), "")
-    format = choose(asked, signed=role.signed, decay=role.decay, paired=bool(over))
-    if_fast = choose(asked, signed=role.signed, decay=0.5, paired=bool(over))
+    format = choose(asked, signed=role.signed, decay=role.decay, paired=bool(over), linear=role.linear)
+    if_fast = choose(asked, signed=role.signed, decay=0.5, paired=bool(over), linear=role.linear)
     why = "signed" if isinstance(asked, int) and format.bits > asked else ""
     if format.bits > if_fast.bits or (asked == "fp8" and format != if_fast):
         why = "slow" if role.decay is not None else "unknown_decay"

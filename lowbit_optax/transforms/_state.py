@@ -102,6 +102,10 @@ class Storage(NamedTuple):
         """The format of the per-element codes, if there are any."""
         return WHOLE[self.format].shares if self.format in WHOLE else FORMATS[self.format]
 
+    @property
+    def feeds_back(self) -> bool:
+        return self.codes is not None and self.codes.feeds_back
+
     def types(self, layout: Layout) -> list[jax.ShapeDtypeStruct]:
         """The arrays that hold it: the one in `inner`, then those in `scales`."""
         types = []

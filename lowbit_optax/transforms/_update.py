@@ -12,7 +12,8 @@ from ..formats import EXACT
 from ..roles import Role, find_roles
 from ..trees import PyTree
 from ._checks import check_gradients, check_roles, check_storage
-from ._idle import store_changes
+from ._feedback import Rerun, fed_back
+from ._idle import dither_step, store_changes
 from ._moments import Parameter, at_rest
 from ._options import Config
 from ._state import Moment, QuantizedState, read_groups, read_moments, write_moments
@@ -35,16 +36,22 @@ def update_moments(
     """
     parameters, old = load_moments(options, grads, state, params, use_kernels)
     groups = [list(parameter.moments) for parameter in parameters]
-    (updates, new), roles = _run(inner, groups, grads, trees.with_leaves(state.inner, old.values()), params, extra)
+    (updates, new), roles, rerun = _run(
+        inner, groups, grads, trees.with_leaves(state.inner, old.values()), params, extra
+    )
     new = trees.with_leaves(new, map(keep_type, old.values(), jax.tree.leaves(new)))
     values = trees.by_name(new)
-    stored = []
+    stored, losses = [], []
     for parameter in parameters:
         if is_adjustable and any(roles[m.place].decay is None for m in parameter.moments if m.storage.over):
             parameter.expect_any_decay()
-        group = store_changes(parameter, old, values, roles, state.dither_step)
+        step = dither_step(parameter, old, roles, state.dither_step)
+        group = store_changes(parameter, old, values, roles, step)
         check_roles(group, roles)
         stored += [moment.holding(at_rest(array, options.offload) for array in moment.arrays) for moment in group]
+        losses += parameter.losses(values, step)
+    if rerun:
+        updates = fed_back(rerun, old, losses, {place: role.decay for place, role in roles.items()})
     return updates, write_moments(state, new, stored)
 
 
@@ -73,15 +80,19 @@ def _run(
     state: PyTree,
     params: PyTree,
     extra: dict[str, Any],
-) -> tuple[Any, dict[str, Role]]:
-    """The updates, the new float32 state, and its roles in this very update if any of it is quantized."""
+) -> tuple[PyTree, dict[str, Role], Rerun | None]:
+    """The updates, the new float32 state, and its roles in this very update if any of it is quantized.
+
+    Last comes the means to run the update again, if a format needs that.
+    """
     moments = [moment for group in groups for moment in group]
     if all(moment.storage.format == EXACT.name for moment in moments):
-        return inner.update(widen(grads), state, widen(params), **extra), {}
+        return inner.update(widen(grads), state, widen(params), **extra), {}, None
     update = read_update(inner, grads, state, params, extra)
     starts: dict[str, float | None] = {place: 0.0 for place, x in trees.by_name(state).items() if may_be_moment(x)}
     starts |= {moment.place: None if moment.storage.why == "weights" else 0.0 for moment in moments}
-    return update.run(), find_roles(update, starts)
+    rerun = Rerun(update) if any(moment.storage.feeds_back for moment in moments) else None
+    return rerun.result if rerun else update.run(), find_roles(update, starts), rerun
 
 
 def _shard(group: list[Moment], gradients: dict[str, jax.Array]) -> tuple[int, ...] | None:

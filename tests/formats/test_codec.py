@@ -30,6 +30,9 @@ ERRORS = {
     ("ratio4", "log8"): 0.2,
     ("ratio4", "log4"): 0.2,
     ("ratio4", "log2"): 0.4,
+    ("signed2",): 0.6,
+    ("ratio2", "log8"): 0.5,
+    ("ratio2", "log2"): 0.6,
     ("ratio8", "bfloat16"): 0.012,
     ("fp8_ratio", "fp8_positive"): 0.06,
 }
@@ -101,7 +104,8 @@ def test_any_bits_give_valid_codes_and_finite_values(names):
         codes, _, decoded = round_trip(names)(values)
         for name, code in zip(names, codes):
             assert code.min() >= 0 and code.max() < 2 ** FORMATS[name].bits
-        assert np.isfinite(decoded[-1]).all()
+        is_held = np.abs(values[0]) < 2.0**127 if names[0].startswith("mean") else True
+        assert (np.isfinite(decoded[-1]) == is_held).all()
 
 
 @pytest.mark.parametrize("name", ["log2", "log4", "log8", "log16", "fp8_positive"])
@@ -111,7 +115,9 @@ def test_a_positive_value_never_becomes_zero(name):
 
 
 @pytest.mark.parametrize(
-    "grid", [*(FORMATS[f"log{bits}"] for bits in (2, 4, 8, 16)), *(pool.partner for pool in POOLS.values())], ids=str
+    "grid",
+    [*(FORMATS[f"log{bits}"] for bits in (2, 4, 8, 16)), *(POOLS["ratio4", name].partner for name in ("log2", "log4"))],
+    ids=str,
 )
 def test_the_most_extreme_dither_keeps_both_ends_on_the_grid(grid):
     rng = np.random.default_rng(0)
@@ -146,7 +152,9 @@ def documented(name, codes, word, levels=None):
         m = 6 if bits >= 8 else 9
         gap = ((2**m + word % 2**m) << (word >> m) % 32) >> m
         return np.where(codes > 0, as_float((word >> m + 5 << m + 4) - (codes - 1) * gap), 0)
-    if name.startswith("signed") or name == "ratio16":
+    if name in ("signed2", "ratio2"):
+        return (codes - 1 if levels == 3 else (codes + 2) % 4 - 2) * as_float(word)
+    if name.startswith(("signed", "mean")) or name == "ratio16":
         top = 2 ** (bits - 1) - 1
         size = as_float(0x3F800000 + (codes & top) * (word % 32) * (2**23 // top)) - 1
         return np.where(codes > top, -size, size) * as_float(word - word % 32)
@@ -158,6 +166,13 @@ def documented(name, codes, word, levels=None):
     return (1.5 * place - 0.5 * np.clip(place, -fine, fine)) * as_float(word)
 
 
+def documented_five(codes, ratio_word, word):
+    ratio_word, word = (w.view(np.uint32).astype(np.int64)[:, None] for w in (ratio_word, word))
+    up, down = (((512 + w % 512) << (w >> 9) % 32) >> 9 for w in (word, ratio_word))
+    bits = (word >> 14 << 13) + np.choose(codes, [0 * up, 3 * up, up, 0 * up, -down, -3 * down])
+    return np.where(codes > 0, bits.astype(np.uint32).view(np.float32), 0).astype(np.float64)
+
+
 @every_codec
 def test_stored_bits_mean_what_the_manual_says(names):
     """Checkpoints depend on this. A format whose meaning changes needs a new name."""
@@ -165,11 +180,13 @@ def test_stored_bits_mean_what_the_manual_says(names):
     for x in values:
         x[:, 0] = 0
     codes, words, decoded = round_trip(names)(values)
-    levels = {("ratio4", "log4"): 21, ("ratio4", "log2"): 9}.get(names)
+    levels = {("ratio4", "log4"): 21, ("ratio4", "log2"): 9, ("ratio2", "log2"): 3}.get(names)
     if levels:
-        number = codes[0] + 16 * codes[1]
+        number = codes[0] + 2 ** FORMATS[names[0]].bits * codes[1]
         codes = [np.where(number > 0, (number - 1) % levels, levels // 2), (number - 1) // levels + 1]
     expected = [documented(*args, levels or 15) for args in zip(names, codes, words)]
+    if levels == 3:
+        expected = [documented("ratio2", codes[0], words[0] & -(2**14), 3), documented_five(codes[1], *words)]
     if len(names) == 2:
         expected[0] *= ((expected[1].astype(np.float32).view(np.int32) >> 1) + 0x1FC00000).view(np.float32)
     np.testing.assert_allclose(decoded, expected, rtol=1e-6)

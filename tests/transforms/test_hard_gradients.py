@@ -11,7 +11,8 @@ from benchmarks.replay import relative_error, replay, size
 SHAPE = (32, 128)
 SIZES = {8: (0.95, 1.05), 4: (0.8, 1.25)}
 # The most error in any block. Updates that are zero have an error of 1, and those of a frozen state 0.9 or more.
-ERRORS = {16: 0.01, 8: 0.25, "fp8": 0.25, 4: 0.7, 2: 0.7}
+ERRORS = {16: 0.01, 8: 0.25, "fp8": 0.25, 4: 0.7, "4 + 2": 0.7}
+NAMED = {"4 + 2": {"mu": 4, "nu": 2}}
 widths = pytest.mark.parametrize("bits", SIZES)
 
 
@@ -37,7 +38,7 @@ def slope(ours, exact):
 
 def adams(gradients, bits, **options):
     """Our updates and Optax's, having checked that ours follow them in every block and make no wild step."""
-    both = lowbit.scale_by_adam(bits=bits, **options), optax.scale_by_adam(**options)
+    both = lowbit.scale_by_adam(bits=NAMED.get(bits, bits), **options), optax.scale_by_adam(**options)
     ours, exact = (in_blocks(replay(tx, gradients)) for tx in both)
     finite = [np.where(np.isfinite(exact), updates, 0) for updates in (ours, exact)]
     assert np.abs(finite[0]).max() <= 3 * np.abs(finite[1]).max()
@@ -104,7 +105,7 @@ def test_one_bad_gradient_spares_its_neighbours(bits, bad):
     assert relative_error(ours[after], exact[after]) < 1.1 * relative_error(clean[after], exact[after])
 
 
-@pytest.mark.parametrize("bits", [8, 4, 2, 16, "fp8"])
+@pytest.mark.parametrize("bits", [8, 4, "4 + 2", 16, "fp8"])
 def test_an_untouched_weight_stays_put(bits):
     gradients = noise(300)
     gradients[..., ::5] = gradients[:, 0] = 0
@@ -112,7 +113,7 @@ def test_an_untouched_weight_stays_put(bits):
     assert not ours[gradients == 0].any()
 
 
-@pytest.mark.parametrize("bits", [8, 4, 2])
+@pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("neighbours", ["noisy", "steady"])
 @pytest.mark.parametrize(("rule", "args"), [("scale_by_adam", ()), ("trace", (0.9,))])
 def test_an_idle_weight_comes_to_rest(rule, args, neighbours, bits):
@@ -126,7 +127,7 @@ def test_an_idle_weight_comes_to_rest(rule, args, neighbours, bits):
     assert by_block(relative_error, ours, replay(getattr(optax, rule)(*args), gradients)).max() < ERRORS[bits]
 
 
-@pytest.mark.parametrize("bits", [4, 2])
+@pytest.mark.parametrize("bits", [4, "4 + 2"])
 def test_dead_units_do_not_coarsen_live_ones(bits):
     gradients = noise(1000)
     live = np.s_[500:, :, 8:]

@@ -147,7 +147,7 @@ def test_muon_needs_no_more_than_under_optax():
 
 
 @pytest.mark.parametrize(
-    ("bits", "limit"), [(8, 16.5), (4, 8.5), ({"mu": 4, "nu": 2}, 6.5), (16, 32.5), (32, 64)], ids=str
+    ("bits", "limit"), [(8, 16.5), (4, 8.5), ({"mu": 4, "nu": 2}, 6.5), (2, 4.5), (16, 32.5), (32, 64)], ids=str
 )
 @pytest.mark.parametrize("shape", [(768, 2304), (50257, 768), (3, 3, 64, 64), (4096, 32)])
 def test_state_size(bits, limit, shape):
