@@ -56,6 +56,7 @@ WAYS = {
     "update, 8 bits, clipped": Way(through_update, clipped(adamw())),
     "update, 8 bits, apply_if_finite": Way(through_update, optax.apply_if_finite(clipped(adamw()), 9)),
     "step, 8 bits, clipped": Way(through_step, clipped(adamw())),
+    "step, 4 bits": Way(through_step, adamw(4)),
     "step, 4 bits, clipped": Way(through_step, clipped(adamw(4))),
     "step, rank1": Way(through_step, adamw("rank1")),
     "step, factored": Way(through_step, adamw("factored")),

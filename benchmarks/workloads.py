@@ -65,10 +65,10 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int, length: int):
+    def __init__(self, width: int, length: int, layers: int = 2):
         super().__init__()
         self.embed, self.position = nn.Embedding(VOCABULARY, width), nn.Embedding(length, width)
-        self.blocks = nn.Sequential(Block(width), Block(width))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
         for weight in self.parameters():
             if weight.ndim == 2:
@@ -90,6 +90,29 @@ def pretraining(batch: int, length: int, width: int) -> Workload:
         return next_token_loss(model(tokens[:, :-1]), tokens)
 
     return Workload(lambda: Transformer(width, length), loss)
+
+
+@functools.cache
+def installed_source(size: int) -> torch.Tensor:
+    """So many bytes of the Python files that are installed, in a fixed order. torch and JAX alone have 100M."""
+    folders = dict.fromkeys(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
+    text = bytearray()
+    for file in (file for folder in folders for file in sorted(Path(folder).rglob("*.py"))):
+        text += file.read_bytes()
+        if len(text) >= size:
+            return torch.frombuffer(text, dtype=torch.uint8)[:size]
+    raise ValueError(f"Only {len(text):,} bytes of Python are installed, and the run needs {size:,}.")
+
+
+def byte_pretraining(batch: int, length: int, width: int, layers: int, size: int) -> Workload:
+    """A transformer from scratch on installed source code, a byte to a token, with products in bfloat16."""
+
+    def loss(model, rng, validation):
+        tokens = windows(installed_source(size), rng, validation, batch, length + 1).to(model.head.weight.device).long()
+        with torch.autocast(tokens.device.type, torch.bfloat16):
+            return next_token_loss(model(tokens[:, :-1]), tokens)
+
+    return Workload(lambda: Transformer(width, length, layers), loss)
 
 
 @functools.cache

@@ -35,6 +35,6 @@ class Ternary(Format):
         # Without the cap, values of one size would be rounded up again and again.
         gap = jnp.minimum(jnp.sqrt(jnp.sum(size * size) / count) * _GAP, largest(size))
         gap = as_float(as_bits(gap) & ~GAP_MASK)
-        is_kept = size > select(noise.element < _TOWARD_ZERO, gap, gap * 0.5)
+        is_kept = size > select(noise.element < _TOWARD_ZERO, gap * 1.01, gap * 0.5)
         codes = select(is_kept, (as_bits(values) >> 31) | 1, 0)
         return codes if self.pooled else codes & 3, as_bits(gap)

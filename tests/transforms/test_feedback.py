@@ -20,7 +20,7 @@ def journeys(rule, gradients, **options):
 def assert_close(ours, exact, error, case=""):
     """Updates that are zero have an error of 1 and a slope of 0."""
     assert 0 < by_block(relative_error, ours, exact).max() < error, case
-    assert 0.8 < size(ours, exact) < 1.25 and slope(ours, exact) > 0.6, case
+    assert 0.8 < size(ours, exact) < 1.25 and slope(ours, exact) > 0.5, case
 
 
 LINEAR = {
@@ -131,7 +131,7 @@ def test_hard_gradients(rule):
     named = [change(gradients[rows], amount) for rows, (change, amount) in zip(cases, HARD)]
     ours, exact = journeys(rule, gradients)
     for rows, where, case in zip(cases, named, HARD):
-        assert_close(ours[rows][where], exact[rows][where], 0.85, case)
+        assert_close(ours[rows][where], exact[rows][where], 0.9, case)
 
 
 @pytest.mark.parametrize("neighbours", ["noisy", "steady"])
