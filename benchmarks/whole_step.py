@@ -1,4 +1,4 @@
-"""The time and the process's peak memory for whole training steps on the default device, each way in its own process."""
+"""The time and the peak memory of whole training steps on the default device, each way in its own process."""
 
 import argparse
 import concurrent.futures
