@@ -1,4 +1,4 @@
-.PHONY: demo test test-all lint test-core bench bench-table sweep evidence
+.PHONY: demo test test-all lint test-core bench bench-table sweep evidence notebooks
 
 PYTHON ?= python3
 BIN = .venv/bin
@@ -38,6 +38,9 @@ sweep: .venv/dev-ready
 evidence: .venv/dev-ready
 	$(BIN)/python -m benchmarks.fidelity
 	$(BIN)/python -m benchmarks.training
+
+notebooks: .venv/dev-ready
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

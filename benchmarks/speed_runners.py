@@ -32,9 +32,10 @@ def stepping(tx, params, gradient, data, interface):
     import lowbit_optax as lowbit
 
     if interface == "linen":
-        from flax.training.train_state import TrainState
+        from flax.training import train_state
 
-        carry = TrainState.create(apply_fn=None, params=params, tx=tx).replace(step=jax.numpy.zeros((), "int32"))
+        kind = lowbit.flax.TrainState if _is_ours(tx, params) else train_state.TrainState
+        carry = kind.create(apply_fn=None, params=params, tx=tx).replace(step=jax.numpy.zeros((), "int32"))
     else:
         carry = params, tx.init(params)
 
@@ -57,15 +58,26 @@ def stepping(tx, params, gradient, data, interface):
     return run
 
 
+def _is_ours(tx, params):
+    """Each side takes its own library's classes."""
+    import jax
+
+    from lowbit_optax.transforms import holds_quantized
+
+    return holds_quantized(jax.eval_shape(tx.init, params))
+
+
 def _in_nnx(tx, params, grads):
     import jax
     from flax import nnx
+
+    import lowbit_optax as lowbit
 
     def module(tree):
         return nnx.Dict({name: nnx.Param(x) for name, x in tree.items()})
 
     model = module(params)
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    optimizer = (lowbit.nnx.Optimizer if _is_ours(tx, params) else nnx.Optimizer)(model, tx, wrt=nnx.Param)
 
     @nnx.jit(donate_argnums=(0, 1))
     def advance(model, optimizer, grads):

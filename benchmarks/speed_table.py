@@ -70,6 +70,17 @@ def interfaces():
         row(f"torch, {dtype}, against torch's fused", "medium", lowbit.torch.AdamW, fused, "torch", dtype)
 
 
+def wrappers():
+    wrap = {
+        "MultiSteps": lambda tx: optax.MultiSteps(tx, 4),
+        "apply_if_finite": lambda tx: optax.apply_if_finite(tx, 4),
+    }
+    for name, wrapper in wrap.items():
+        row(name, "medium", wrapper(lowbit.adamw(1e-3)), wrapper(optax.adamw(1e-3)))
+    ours = lowbit.accumulate(lowbit.adamw(1e-3), 4)
+    row("accumulate, against MultiSteps", "medium", ours, wrap["MultiSteps"](optax.adamw(1e-3)))
+
+
 def training():
     """Whole training steps on 8 tokens, so that the optimizer is most of each."""
     model, batch = Transformer(width=768, layers=4), np.arange(9)[None]
@@ -103,7 +114,7 @@ def limit():
 
 
 def main():
-    tables = {table.__name__: table for table in (optimizers, formats, interfaces, training, models)}
+    tables = {table.__name__: table for table in (optimizers, formats, interfaces, wrappers, training, models)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(tables), help=f"of {', '.join(tables)}")
     for name in parser.parse_args().tables:

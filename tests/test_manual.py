@@ -22,8 +22,15 @@ FIRST, *OTHERS = sorted(ROOT.glob("notebooks/*.ipynb"))
     "path", [FIRST, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)], ids=lambda x: x.stem
 )
 def test_a_notebook_runs_and_plots(path):
-    notebook = nbclient.execute(nbformat.read(path, 4), cwd=str(path.parent))
-    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
+    assert has_plot(nbclient.execute(nbformat.read(path, 4), cwd=str(path.parent)))
+
+
+def test_the_notebooks_are_stored_with_their_plots():
+    assert all(has_plot(nbformat.read(path, 4)) for path in (FIRST, *OTHERS))
+
+
+def has_plot(notebook):
+    return any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
 
 
 PUBLIC = {
@@ -52,7 +59,7 @@ def test_a_docstring_lists_every_argument(name):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/optimizers.md", "docs/sharding.md", "docs/state.md"]
+    "page", ["README.md", "docs/guide.md", "docs/memory.md", "docs/optimizers.md", "docs/sharding.md", "docs/state.md"]
 )
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
