@@ -55,7 +55,7 @@ class Task:
 
 TASKS = {
     "pretraining": Task(workloads.pretraining(batch=16, length=32, width=64), 2000, 4, Setting(4e-3, 0.8)),
-    "large-batch": Task(workloads.pretraining(batch=256, length=8, width=64), 250, 5, Setting(1.6e-2, 0.9)),
+    "full-batch": Task(workloads.glyph_compression(), 600, 5, Setting(8e-3, 0.9)),
     "convolution": Task(workloads.glyph_recognition(batch=32), 200, 16, Setting(8e-3, 0.7), tuning_seeds=4),
     "finetuning": Task(workloads.last_block_finetuning(batch=2), 100, 4, Setting(2e-3, 0.7)),
 }

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import itertools
 import re
 import string
 import sysconfig
@@ -209,3 +210,21 @@ def glyph_recognition(batch: int) -> Workload:
         return F.cross_entropy(model(images + 0.15 * torch.randn(images.shape, generator=rng)), rows % len(GLYPHS))
 
     return Workload(convolutional_network, loss)
+
+
+def autoencoder() -> nn.Module:
+    sizes = [256, 128, 32, 128, 256]
+    layers = [layer for pair in itertools.pairwise(sizes) for layer in (nn.Linear(*pair), nn.Tanh())]
+    return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+def glyph_compression() -> Workload:
+    """An autoencoder on all the glyphs at every step. With no noise to average, momentum is there for speed alone.
+
+    The loss is on the same glyphs, so it measures the optimizer and says nothing of generalisation.
+    """
+
+    def loss(model, rng, validation):
+        return 100 * F.mse_loss(model(glyph_images()), glyph_images().flatten(1))
+
+    return Workload(autoencoder, loss)
