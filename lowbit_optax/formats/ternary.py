@@ -10,6 +10,7 @@ from .base import Format, Noise, as_bits, as_float, is_finite, largest, select
 from .centred import GAP_MASK
 
 _GAP = 1.1  # in root mean squares. A Gaussian's best is 1.22, but these values crowd round the last step's levels.
+_SHARES = 512  # of the greatest value. The squares of 4,096 such add up within an int32.
 # A value that only decays would round back to its level for ever. So in one step of 32, it is rounded toward zero.
 _TOWARD_ZERO = np.uint32(2**32 // 32)
 
@@ -31,9 +32,12 @@ class Ternary(Format):
 
     def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
         size = jnp.abs(values) if self.relative else select(is_finite(values), jnp.abs(values), 0.0)
-        count = jnp.maximum(jnp.sum((size > 0).astype(jnp.float32)), 1.0)
-        # Without the cap, values of one size would be rounded up again and again.
-        gap = jnp.minimum(jnp.sqrt(jnp.sum(size * size) / count) * _GAP, largest(size))
+        greatest = largest(size)
+        # A sum of integers is the same in any order, so replicas on different processors agree.
+        shares = (size * (_SHARES / jnp.maximum(greatest, 2.0**-110))).astype(jnp.int32)
+        total, count = (jnp.sum(x, dtype=jnp.int32) for x in (shares * shares, (size > 0).astype(jnp.int32)))
+        spread = jnp.sqrt(total.astype(jnp.float32) / jnp.maximum(count, 1).astype(jnp.float32)) * (_GAP / _SHARES)
+        gap = greatest * jnp.minimum(spread, 1.0)  # Without the cap, values of one size would be rounded up for ever.
         gap = as_float(as_bits(gap) & ~GAP_MASK)
         is_kept = size > select(noise.element < _TOWARD_ZERO, gap * 1.01, gap * 0.5)
         codes = select(is_kept, (as_bits(values) >> 31) | 1, 0)

@@ -42,7 +42,7 @@ def assert_agrees(make, implementation, params):
         assert oracle.error(oracle.flat(x)[-LAST:], oracle.flat(y)[-LAST:]) < 0.25
 
 
-@pytest.mark.parametrize("bits", [8, 4, {"mu": 4, "nu": 2}], ids=str)
+@pytest.mark.parametrize("bits", [8, 4, {"mu": 4, "nu": 2}, 2], ids=str)
 def test_awkward_shapes(implementation, bits):
     shapes = AWKWARD if bits == 4 else {"ragged": AWKWARD["ragged"]}
     assert_agrees(lambda **kw: lowbit.adamw(0.1, bits=bits, **kw), implementation, oracle.normal(shapes))
