@@ -1,6 +1,7 @@
 """What every back end is given: a block program, and the arrays to run it on."""
 
 from ._layout import Layout
+from ._pieces import MOST_PIECES, in_pieces
 from ._program import (
     ELEMENTWISE,
     FOLDED_ROWS,
@@ -17,10 +18,12 @@ from ._program import (
 )
 from ._rows import BackEnd, without_rows
 from ._scalars import hoist_scalars
+from ._starts import block_starts
 
 __all__ = [
     "ELEMENTWISE",
     "FOLDED_ROWS",
+    "MOST_PIECES",
     "REDUCTIONS",
     "TRANSCENDENTAL",
     "BackEnd",
@@ -32,7 +35,9 @@ __all__ = [
     "Program",
     "UnsupportedError",
     "apply",
+    "block_starts",
     "hoist_scalars",
     "identity",
+    "in_pieces",
     "without_rows",
 ]

@@ -3,7 +3,8 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -77,6 +78,11 @@ class Port(NamedTuple):
     per_byte: int = 1
     rows: str = ""
     shared: bool = False
+
+    @property
+    def is_coded(self) -> bool:
+        """Whether it has the type of codes or of scales."""
+        return self.kind != Kind.SCALAR and self.dtype in (np.uint8, np.uint16, np.int32)
 
     def shape(self, layout: Layout) -> tuple[int, ...]:
         if self.rows:
@@ -159,6 +165,19 @@ class Program:
         """Whether the result depends on where in the array a block is."""
         return any(op.name == "start" for op in self.ops)
 
+    @functools.cached_property
+    def likes(self) -> tuple[int, ...]:
+        """For each output, the input that it replaces, or else the first of those that are most like it."""
+
+        def like(output: int, new: Port) -> int:
+            traits = [(port.kind, port.per_byte, port.is_coded, port.dtype) for port in (new, *self.inputs)]
+            likeness = [
+                ((i, output) in self.aliases, *map(operator.eq, traits[0], x)) for i, x in enumerate(traits[1:])
+            ]
+            return likeness.index(max(likeness))
+
+        return tuple(like(*pair) for pair in enumerate(self.outputs))
+
     def cut(self, layout: Layout) -> Layout:
         """The layout to run an array in. Where blocks mean nothing, one long row has the fewest short ones."""
         return layout if self.blockwise else layout._replace(axes=len(layout.shape))
@@ -169,6 +188,15 @@ class Program:
         read = Op("input", (), port.dtype, port.kind, len(self.inputs))
         ops = tuple(read if op.name == "start" else op for op in self.ops)
         return dataclasses.replace(self, inputs=(*self.inputs, port), ops=ops)
+
+    def given_per_block(self, scalars: Collection[int]) -> "Program":
+        """This program with one value for each block at these input ports, which were scalars."""
+        inputs = tuple(Port(Kind.BLOCK, port.dtype) if i in scalars else port for i, port in enumerate(self.inputs))
+        ops: list[Op] = []
+        for op in self.ops:
+            kinds = [inputs[op.value].kind] if op.name == "input" else [ops[i].kind for i in op.args]
+            ops.append(op._replace(kind=max(kinds, default=op.kind)) if op.kind == Kind.SCALAR else op)
+        return dataclasses.replace(self, inputs=inputs, ops=tuple(ops))
 
 
 class Leaf(NamedTuple):

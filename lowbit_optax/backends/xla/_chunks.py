@@ -1,68 +1,92 @@
-"""Plain XLA for a GPU, which takes a large leaf a piece at a time.
+"""Plain XLA that takes a large leaf a piece at a time.
 
-XLA keeps the decoded moments in memory between a block's reductions and their use: 13 bytes per weight for Adam.
+XLA keeps the decoded moments in memory between a block's reductions and their use: 13 to 16 bytes per weight for Adam.
 In a loop it keeps only one piece's.
 """
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...blocks import Kind, Layout, Leaf, Port, Program
-from ._run import run
+from ...blocks import MOST_PIECES, Kind, Layout, Leaf, Program, block_starts, in_pieces
+from ._run import run_leaf
 
-_MOST_CHUNKS = 16
-_LEAST_SIZE = 2**20  # With fewer elements to a chunk, a GPU waits for its launches.
-
-
-def run_in_chunks(program: Program, leaves: Sequence[Leaf]) -> list[list[jax.Array]]:
-    """As `run`."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.manual_axes and not mesh.are_all_axes_manual:  # XLA has yet to split these, and would gather for a loop.
-        return run(program, leaves)
-    return [_run_leaf(program, leaf) for leaf in leaves]
+_LEAST_SIZE = 2**20  # With fewer elements to a piece, an accelerator waits for its launches.
+_LEAST_ON_CPU = 2**16  # A CPU has none, and holds the temporaries of all the leaves at once.
+_MOST_GATHERED = 2**25  # elements, whose temporaries take about half a gigabyte
 
 
-def _run_leaf(program: Program, leaf: Leaf) -> list[jax.Array]:
-    layout = leaf.layout
-    columns = layout.columns if layout.tail else layout.block
-    rows = layout.size // columns
-    chunks = min(_MOST_CHUNKS, layout.size // _LEAST_SIZE, rows)
-    if chunks < 2 or not program.blockwise:
-        return run(program, [leaf])[0]
+def run_in_chunks(program: Program, leaves: Sequence[Leaf], *, on_cpu: bool = False) -> list[list[jax.Array]]:
+    """As `run`, for arrays that are one device's."""
+    results = []
+    for layout, operands in leaves:
+        columns = layout.columns if layout.tail else layout.block
+        flat = Layout((layout.size // columns, columns), 1, layout.block)
+        outputs = _run_in_pieces(program, Leaf(flat, operands), 1, on_cpu)
+        results.append([x.reshape(port.shape(layout)) for port, x in zip(program.outputs, outputs)])
+    return results
 
-    def as_rows(port: Port, array: jax.Array) -> jax.Array:
-        return array if port.kind == Kind.SCALAR else array.reshape(rows, -1)
 
-    operands = list(map(as_rows, program.inputs, leaf.operands))
-    sources = {output: source for source, output in program.aliases}
-    targets = dict(program.aliases)
+def run_split(program: Program, leaves: Sequence[Leaf], devices: int, *, on_cpu: bool) -> list[list[jax.Array]]:
+    """As `run`, for arrays that XLA has yet to split among this many devices, in a way that is not known."""
+    if not program.blockwise:  # A block to each row needs no reshaping, so it suits any split.
+        leaves = [Leaf(Layout(layout.shape, 1, layout.shape[-1]), operands) for layout, operands in leaves]
+    return [_run_in_pieces(program, leaf, devices, on_cpu) for leaf in leaves]
 
-    def advance(first: jax.Array | int, count: int, outputs: list[jax.Array]) -> list[jax.Array]:
-        piece = Layout((count, columns), 1, layout.block)
-        current = [outputs[targets[i]] if i in targets else x for i, x in enumerate(operands)]
-        inputs = [
-            x if port.kind == Kind.SCALAR else lax.dynamic_slice_in_dim(x, first, count)
-            for port, x in zip(program.inputs, current)
-        ]
-        if program.positional:
-            row, block = (lax.broadcasted_iota(np.uint32, piece.scales_shape, axis) for axis in (0, 1))
-            row += jnp.asarray(first, np.uint32)
-            inputs.append(row * np.uint32(columns % 2**32) + block * np.uint32(layout.block))
-        (results,) = run(program.given_starts() if program.positional else program, [Leaf(piece, inputs)])
-        # Every read comes before any write, or XLA would copy the whole arrays.
-        results = lax.optimization_barrier([x.reshape(count, -1) for x in results])
-        return [lax.dynamic_update_slice_in_dim(whole, x, first, 0) for whole, x in zip(outputs, results)]
 
-    outputs = [
-        operands[sources[i]] if i in sources else as_rows(port, jnp.zeros(port.shape(layout), port.dtype))
-        for i, port in enumerate(program.outputs)
-    ]
-    step, left = divmod(rows, chunks)
-    outputs = lax.fori_loop(0, chunks, lambda i, outputs: advance(i * step, step, outputs), outputs)
-    if left:
-        outputs = advance(rows - left, left, outputs)
-    return [x.reshape(port.shape(layout)) for port, x in zip(program.outputs, outputs)]
+def may_gather_much(program: Program, layout: Layout, devices: int) -> bool:
+    """Whether some split through the blocks would have `run_split` put a great part of this leaf on each device."""
+    ways = math.gcd(layout.columns, devices)
+    kept = math.gcd(ways, layout.blocks_per_row)
+    return program.blockwise and kept < ways and layout.size // kept // _cut(layout, devices).pieces > _MOST_GATHERED
+
+
+class _Cut(NamedTuple):
+    """Where `in_pieces` is to cut a leaf."""
+
+    axis: int
+    length: int
+    pieces: int
+
+
+def _cut(layout: Layout, devices: int, on_cpu: bool = False) -> _Cut:
+    # Any even split of an axis gives each device whole runs of this length, so a piece has a share of every device's.
+    lengths = [size // math.gcd(size, devices) for size in layout.leading] or [1]
+    # Where a split cuts through blocks and the rows do not divide, XLA gathers each piece on this many devices.
+    copies = devices // math.gcd(layout.rows, devices)
+    pieces = min(MOST_PIECES * copies, layout.size // (_LEAST_ON_CPU if on_cpu else _LEAST_SIZE), max(lengths))
+    return _Cut(lengths.index(max(lengths)), max(lengths), max(pieces, 1))
+
+
+def _run_in_pieces(program: Program, leaf: Leaf, devices: int, on_cpu: bool) -> list[jax.Array]:
+    layout, (axis, length, pieces) = leaf.layout, _cut(leaf.layout, devices, on_cpu)
+    run_whole = _run_like_inputs if devices > 1 and program.blockwise else run_leaf
+    if pieces == 1 or not program.blockwise:
+        return run_whole(program, leaf)
+    operands = [x.reshape(port.shape(layout)) for port, x in zip(program.inputs, leaf.operands)]
+    if program.positional:
+        program, operands = program.given_starts(), [*operands, block_starts(layout)]
+
+    def run(piece: list[jax.Array]) -> list[jax.Array]:
+        leading = next(x.shape[: -layout.axes] for port, x in zip(program.inputs, piece) if port.kind != Kind.SCALAR)
+        return run_whole(program, Leaf(layout._replace(shape=leading + layout.shape[-layout.axes :]), piece))
+
+    shapes = [port.shape(layout) for port in program.outputs]
+    return in_pieces(run, program, operands, shapes, axis=axis, length=length, pieces=pieces)
+
+
+def _run_like_inputs(program: Program, leaf: Leaf) -> list[jax.Array]:
+    """As `run_leaf`, but where codes and weights are split differently, each new array is split as the old one is.
+
+    XLA splits the result of a choice as its first array, even if that is never chosen.
+    """
+    scalars = [x for port, x in zip(program.inputs, leaf.operands) if port.kind == Kind.SCALAR]
+    number = sum((x.astype(np.uint32) for x in scalars), jnp.uint32(0))
+    never = number * number % 4 == 2  # XLA sees through a constant, even behind a barrier.
+    pairs = zip((leaf.operands[i] for i in program.likes), run_leaf(program, leaf))
+    return [lax.select(never, old.astype(new.dtype), new) if old.shape == new.shape else new for old, new in pairs]

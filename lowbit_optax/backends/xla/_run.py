@@ -7,42 +7,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...blocks import REDUCTIONS, Kind, Leaf, Port, Program, apply
+from ...blocks import REDUCTIONS, Kind, Leaf, Port, Program, apply, block_starts
 
 
 def run(program: Program, leaves: Sequence[Leaf]) -> list[list[jax.Array]]:
     """Returns each leaf's outputs, in the shapes that the ports name."""
-    return [_run_leaf(program, leaf) for leaf in leaves]
+    return [run_leaf(program, leaf) for leaf in leaves]
 
 
-def _run_leaf(program: Program, leaf: Leaf) -> list[jax.Array]:
+def run_leaf(program: Program, leaf: Leaf) -> list[jax.Array]:
+    """One leaf's outputs. The axes before its rows stay apart, so XLA can split the work along any of them."""
     layout = leaf.layout
     whole = layout.columns // layout.block
     spans = [(0, whole, layout.block), (whole, 1, layout.tail)]
-    pieces = [run_blocks(program, leaf, *span) for span in spans if span[1] and span[2]]
-    return [jnp.concatenate(parts, 1).reshape(port.shape(layout)) for port, *parts in zip(program.outputs, *pieces)]
+    pieces = [_run_span(program, leaf, *span) for span in spans if span[1] and span[2]]
+    return [jnp.concatenate(parts, -1).reshape(port.shape(layout)) for port, *parts in zip(program.outputs, *pieces)]
 
 
 def run_blocks(program: Program, leaf: Leaf, first: int, count: int, length: int) -> list[jax.Array]:
     """Runs `count` blocks of every row, from block `first` on, each `length` long. Outputs have shape (rows, -1)."""
-    layout = leaf.layout
-    shapes = {Kind.SCALAR: (), Kind.BLOCK: (layout.rows, count), Kind.ELEMENT: (layout.rows, count, length)}
+    return [x.reshape(leaf.layout.rows, -1) for x in _run_span(program, leaf, first, count, length)]
+
+
+def _run_span(program: Program, leaf: Leaf, first: int, count: int, length: int) -> list[jax.Array]:
+    layout, leading = leaf.layout, leaf.layout.leading
+    shapes = {Kind.SCALAR: (), Kind.BLOCK: (*leading, count), Kind.ELEMENT: (*leading, count, length)}
 
     def read(port: Port, array: jax.Array) -> jax.Array:
         if port.kind == Kind.SCALAR:
             return array.reshape(())
-        array = array.reshape(layout.rows, -1)
+        array = array.reshape(*leading, -1)
         if port.kind == Kind.BLOCK:
-            return array[:, first : first + count]
+            return array[..., first : first + count]
         begin, width = first * layout.block // port.per_byte, -(-length // port.per_byte)
-        array = array[:, begin : begin + count * width].reshape(layout.rows, count, width)
+        array = array[..., begin : begin + count * width].reshape(*leading, count, width)
         return _unpack(array, port.per_byte)[..., :length]
 
     def widen(x: jax.Array, kind: Kind) -> jax.Array:
         return lax.broadcast_in_dim(x, shapes[kind], range(x.ndim))
-
-    def iota(kind: Kind, axis: int, stride: int) -> jax.Array:
-        return lax.broadcasted_iota(np.uint32, shapes[kind], axis) * np.uint32(stride % 2**32)
 
     values: list[jax.Array] = []
     for op in program.ops:
@@ -52,12 +54,11 @@ def run_blocks(program: Program, leaf: Leaf, first: int, count: int, length: int
         elif op.name == "const":
             value = jnp.asarray(op.constant)
         elif op.name == "start":
-            offset = np.uint32(first * layout.block % 2**32)
-            value = iota(op.kind, 0, layout.columns) + iota(op.kind, 1, layout.block) + offset
+            value = read(Port(op.kind, op.dtype), block_starts(layout))
         elif op.name == "lane":
-            value = iota(op.kind, 2, 1)
+            value = lax.broadcasted_iota(np.uint32, shapes[op.kind], len(leading) + 1)
         elif op.name in REDUCTIONS:
-            value = getattr(lax, op.name)(widen(args[0], Kind.ELEMENT), (2,))
+            value = getattr(lax, op.name)(widen(args[0], Kind.ELEMENT), (len(leading) + 1,))
         else:
             value = apply(op, [widen(x, op.kind) for x in args])
             if op.name == "convert" and args[0].dtype in (jnp.bfloat16, np.float16):
@@ -65,7 +66,7 @@ def run_blocks(program: Program, leaf: Leaf, first: int, count: int, length: int
                 value = lax.reduce_precision(value, 8, jnp.finfo(args[0].dtype).nmant)
         values.append(value)
     return [
-        _pack(widen(values[i], port.kind), port.per_byte).reshape(layout.rows, -1)
+        _pack(widen(values[i], port.kind), port.per_byte).reshape(*leading, -1)
         for port, i in zip(program.outputs, program.results)
     ]
 
@@ -80,5 +81,5 @@ def _unpack(packed: jax.Array, per_byte: int) -> jax.Array:
 def _pack(codes: jax.Array, per_byte: int) -> jax.Array:
     if per_byte == 1:
         return codes
-    parts = jnp.split(jnp.pad(codes, [(0, 0), (0, 0), (0, -codes.shape[-1] % per_byte)]), per_byte, -1)
+    parts = jnp.split(jnp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % per_byte)]), per_byte, -1)
     return sum((part << (8 // per_byte * i) for i, part in enumerate(parts[1:], 1)), parts[0])

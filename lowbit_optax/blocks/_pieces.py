@@ -1,0 +1,67 @@
+"""A loop that takes a program's arrays a piece at a time, so that only one piece's temporaries exist."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ._program import Kind, Program
+
+MOST_PIECES = 16
+
+
+def in_pieces(
+    run: Callable[[list[jax.Array]], list[jax.Array]],
+    program: Program,
+    operands: Sequence[jax.Array],
+    shapes: Sequence[tuple[int, ...]],
+    *,
+    axis: int,
+    length: int,
+    pieces: int,
+) -> list[jax.Array]:
+    """The outputs, of these `shapes`, that `run(operands)` would give. Aliased ones are written in place.
+
+    Along `axis`, each array is one or more runs of `length`, and a piece has the same stretch of every run.
+    """
+    pieces = min(pieces, length)
+    if pieces < 2:
+        return run(list(operands))
+    # What is left over takes a second copy of the code, so a few more pieces are cheaper.
+    pieces = next((count for count in range(pieces, 2 * pieces) if length % count == 0), pieces)
+    targets = dict(program.aliases)
+    sources = {output: source for source, output in program.aliases}
+
+    def reshaped(array: jax.Array, axes: int, *sizes: int) -> jax.Array:
+        return array.reshape(*array.shape[:axis], *sizes, *array.shape[axis + axes :])
+
+    def compute(first: jax.Array | int, count: int, outputs: list[jax.Array]) -> list[jax.Array]:
+        current = [outputs[targets[i]] if i in targets else x for i, x in enumerate(inputs)]
+        piece = [
+            x if port.kind == Kind.SCALAR else reshaped(lax.dynamic_slice_in_dim(x, first, count, axis + 1), 2, -1)
+            for port, x in zip(program.inputs, current)
+        ]
+        return [reshaped(x, 1, -1, count) for x in run(piece)]
+
+    def write(first: jax.Array | int, outputs: list[jax.Array], results: list[jax.Array]) -> list[jax.Array]:
+        return [lax.dynamic_update_slice_in_dim(whole, x, first, axis + 1) for whole, x in zip(outputs, results)]
+
+    def advance(i: jax.Array, carry: tuple[list[jax.Array], list[jax.Array]]) -> tuple[list[jax.Array], ...]:
+        # A piece is written in the next round. XLA would copy the whole arrays if a write could come before a read.
+        outputs = write(jnp.maximum(i - 1, 0) * step, *carry)
+        return outputs, compute(i * step, step, outputs)
+
+    inputs = [
+        x if port.kind == Kind.SCALAR else reshaped(x, 1, -1, length) for port, x in zip(program.inputs, operands)
+    ]
+    outputs = [
+        inputs[sources[i]] if i in sources else reshaped(jnp.zeros(shape, port.dtype), 1, -1, length)
+        for i, (port, shape) in enumerate(zip(program.outputs, shapes))
+    ]
+    step, left = divmod(length, pieces)
+    unchanged = [lax.slice_in_dim(x, 0, step, axis=axis + 1) for x in outputs]
+    outputs = write((pieces - 1) * step, *lax.fori_loop(0, pieces, advance, (outputs, unchanged)))
+    if left:
+        outputs = write(length - left, outputs, lax.optimization_barrier(compute(length - left, left, outputs)))
+    return [x.reshape(shape) for x, shape in zip(outputs, shapes)]
