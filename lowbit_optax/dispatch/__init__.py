@@ -1,7 +1,20 @@
 """Picks a back end, once, and runs it on each shard."""
 
+from . import splits
+from ._factors import factored, on_factored_meshes, out_of_order
 from ._launch import STRAIGHT_THROUGH, is_on_one_cpu, launch
+from ._meshes import without_explicit_axes
 from ._platforms import Implementation, run_on_one_device
-from ._shards import split_of
 
-__all__ = ["STRAIGHT_THROUGH", "Implementation", "is_on_one_cpu", "launch", "run_on_one_device", "split_of"]
+__all__ = [
+    "STRAIGHT_THROUGH",
+    "Implementation",
+    "factored",
+    "is_on_one_cpu",
+    "launch",
+    "on_factored_meshes",
+    "out_of_order",
+    "run_on_one_device",
+    "splits",
+    "without_explicit_axes",
+]

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -17,13 +17,13 @@ from ..blocks import BackEnd, Layout, Leaf, Program, UnsupportedError, without_r
 Implementation = Literal["xla", "cpu", "pallas", "triton"]
 T = TypeVar("T")
 
+_XLA, _CPU_XLA = xla.run_in_chunks, functools.partial(xla.run_in_chunks, on_cpu=True)
 # By platform, the back end for each `implementation`. The key None is any other platform, and the default choice.
 _BACK_ENDS: Mapping[str | None, Mapping[str | None, BackEnd]] = {
-    "cpu": {None: cpu.run, "xla": xla.run, "cpu": cpu.run, "pallas": pallas.interpret, "triton": triton.interpret},
-    "cuda": {None: pallas.run_checked, "xla": xla.run_in_chunks, "pallas": pallas.run, "triton": triton.run},
-    "rocm": {None: xla.run_in_chunks, "xla": xla.run_in_chunks},
-    "tpu": {None: xla.run, "xla": xla.run, "pallas": pallas.run_tpu},
-    None: {None: xla.run, "xla": xla.run},
+    "cpu": {None: cpu.run, "xla": _CPU_XLA, "cpu": cpu.run, "pallas": pallas.interpret, "triton": triton.interpret},
+    "cuda": {None: pallas.run_checked, "xla": _XLA, "pallas": pallas.run, "triton": triton.run},
+    "tpu": {None: _XLA, "xla": _XLA, "pallas": pallas.run_tpu},
+    None: {None: _XLA, "xla": _XLA},
 }
 
 _run_p = Primitive("lowbit_optax_kernel")
@@ -47,6 +47,11 @@ def regroup(items: Sequence[T], groups: int) -> list[list[T]]:
     """A flat list as `groups` lists of one length."""
     length = len(items) // groups
     return [list(items[i * length : (i + 1) * length]) for i in range(groups)]
+
+
+def is_plain_xla(platform: str | None, implementation: str | None) -> bool:
+    """Whether this choice needs no kernel."""
+    return _BACK_ENDS.get(platform, _BACK_ENDS[None]).get(implementation) in (_XLA, _CPU_XLA)
 
 
 def _choose(platform: str | None, implementation: str | None, after: Sequence[jax.Array] = ()) -> BackEnd:
@@ -74,7 +79,7 @@ def _lower(
 
 
 @_run_p.def_abstract_eval
-def _types(*operands: Any, program: Program, layouts: Sequence[Layout], implementation: str | None) -> list[Any]:
+def output_types(*operands: Any, program: Program, layouts: Sequence[Layout], **_: object) -> list[Any]:
     read = operands[: len(layouts) * len(program.inputs)]
     kind = jax.sharding.ManualAxisType(varying=frozenset().union(*(x.manual_axis_type.varying for x in read)))
     sharding = operands[0].sharding.update(spec=jax.P()) if operands[0].sharding.mesh.manual_axes else None
@@ -85,10 +90,14 @@ def _types(*operands: Any, program: Program, layouts: Sequence[Layout], implemen
     ]
 
 
-def _lower_for(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    # The arrays are one device's by now, whatever mesh their types came with.
+def lower_bare(function: Callable[..., Any], ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    """Lowers `function` on arrays whose types have lost their mesh, which has done its work by now."""
     avals = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]  # type: ignore[attr-defined]
-    return mlir.lower_fun(functools.partial(_lower, platform))(ctx.replace(avals_in=avals), *operands, **params)
+    return mlir.lower_fun(function)(ctx.replace(avals_in=avals), *operands, **params)
+
+
+def _lower_for(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    return lower_bare(functools.partial(_lower, platform), ctx, *operands, **params)
 
 
 def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
@@ -98,6 +107,8 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any)
         raise UnsupportedError(
             f"On the CPU implementation={params['implementation']!r} is interpreted, which works on one device only."
         )
+    if ctx.module_context.lowering_parameters.for_export:  # The CPU kernel is machine code in this process.
+        params["implementation"] = params["implementation"] or "xla"
     return _lower_for("cpu", ctx, *operands, **params)
 
 
@@ -112,5 +123,5 @@ def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
 
 mlir.register_lowering(_run_p, _lower_for_cpu, platform="cpu")
 mlir.register_lowering(_run_p, _lower_for_cuda, platform="cuda")
-for _platform in ("rocm", "tpu", None):
+for _platform in ("tpu", None):
     mlir.register_lowering(_run_p, functools.partial(_lower_for, _platform), platform=_platform)
