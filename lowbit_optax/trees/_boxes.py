@@ -1,8 +1,4 @@
-"""Flax's wrappers, which give an array the names of its axes."""
-
-import dataclasses
-import math
-from collections.abc import Iterable
+"""Flax's and Haliax's wrappers, which give an array the names of its axes."""
 
 import jax
 
@@ -11,10 +7,17 @@ from ._types import PyTree, Shaped
 
 def is_box(node: object) -> bool:
     """Whether `node` is one of Flax's wrappers, which give an array metadata and are no part of its path."""
-    return any(
-        kind.__name__ in ("AxisMetadata", "Variable") and kind.__module__.startswith("flax.")
-        for kind in type(node).__mro__
-    )
+    return is_a(node, "flax", "AxisMetadata", "Variable")
+
+
+def is_named_array(node: object) -> bool:
+    """Whether `node` is Haliax's wrapper. It adds "0" to the path, as any other node with one child does."""
+    return is_a(node, "haliax", "NamedArray")
+
+
+def is_a(node: object, library: str, *classes: str) -> bool:
+    """`isinstance` without importing the library."""
+    return any(kind.__name__ in classes and kind.__module__.startswith(f"{library}.") for kind in type(node).__mro__)
 
 
 def unbox(tree: PyTree) -> PyTree:
@@ -25,24 +28,5 @@ def unbox(tree: PyTree) -> PyTree:
 
 
 def rebox(like: PyTree, array: Shaped) -> PyTree:
-    """`array` in a box like the one that `like` is, if it is one.
-
-    Flax shards a boxed array by its axis names. An axis loses its name if it is too short to split as the original can.
-    """
-    if not is_box(like):
-        return array
-    sizes = zip(jax.tree.leaves(like)[0].shape, array.shape)
-    short = {axis for axis, (old, new) in enumerate(sizes) if new % math.gcd(old, 8)}
-    box = jax.tree.map(lambda _: array, like)
-
-    def fitted(names: Iterable[object]) -> tuple[object, ...]:
-        return tuple(None if axis in short else name for axis, name in enumerate(names))
-
-    if not short:
-        return box
-    if dataclasses.is_dataclass(box) and hasattr(box, "names"):
-        return box.replace(names=fitted(box.names))  # type: ignore[union-attr]
-    for key in ("out_sharding", "optimizer_sharding"):
-        if isinstance(names := getattr(box, key, None), tuple | list | jax.P):
-            box.set_metadata(key, fitted(names))
-    return box
+    """`array` in a wrapper like the one that `like` is, if it is one."""
+    return jax.tree.map(lambda _: array, like) if is_box(like) or is_named_array(like) else array

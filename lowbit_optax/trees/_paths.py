@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from ._boxes import is_box
+from ._boxes import is_box, is_named_array
 from ._types import KeyPath, PyTree
 
 ROOT = "(root)"  # The path of a tree that is a single array.
@@ -36,3 +36,18 @@ def by_name(tree: PyTree) -> dict[str, Any]:
 
 def with_leaves(tree: PyTree, leaves: Iterable[object]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def boxes(tree: PyTree) -> dict[str, PyTree]:
+    """As `by_name`, with each leaf still in Flax's or Haliax's wrapper."""
+    nodes = jax.tree.leaves(tree, is_leaf=_is_wrapped_leaf)
+    return dict(zip(by_name(tree), nodes, strict=True))
+
+
+def with_boxes(tree: PyTree, nodes: Iterable[PyTree]) -> PyTree:
+    """As `with_leaves`, with each wrapper replaced too."""
+    return jax.tree.unflatten(jax.tree.structure(tree, is_leaf=_is_wrapped_leaf), nodes)
+
+
+def _is_wrapped_leaf(node: PyTree) -> bool:
+    return (is_box(node) or is_named_array(node)) and bool(jax.tree.leaves(node))
