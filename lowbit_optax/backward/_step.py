@@ -6,6 +6,7 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 import jax
 import optax
 
+from ..dispatch import on_factored_meshes
 from ..transforms import accumulator_of, check_transformation, step
 from ..trees import PyTree
 from ._gradients import Gradients
@@ -51,7 +52,7 @@ def step_in_backward(
                 raise TypeError(f"With has_aux=True the loss must return a pair, not a {type(result).__name__}.")
             return result if has_aux else (result, None)
 
-        gradients = Gradients(with_aux, params)
+        gradients, first = Gradients(with_aux, params), state
         value, aux = gradients.forward()
         extra = {"value": value} if isinstance(tx, optax.GradientTransformationExtraArgs | optax.MultiSteps) else {}
 
@@ -63,7 +64,7 @@ def step_in_backward(
             params, state = accumulator.step_if_due(gradients.types, state, params, extra)
         else:
             params, state = Stepper(take_step, (params, state), gradients).run(value)
-        params, state, value = _final((params, state, value))
+        params, state, value = _final((params, on_factored_meshes(state, first), value))
         return params, state, (value, aux) if has_aux else value
 
     return train_step

@@ -14,7 +14,7 @@ from jax import lax
 from ..blocks import REDUCTIONS, Layout, Leaf, Port
 from ..dispatch import launch
 from ._graph import Graph
-from ._markers import IN_XLA
+from ._markers import IN_XLA, decode_p
 from ._node import Node
 from ._schedule import Launch, Member, Memory, Schedule, schedule
 
@@ -58,7 +58,12 @@ class Executor:
     def launch(self, step: Launch, leaves: Sequence[Leaf]) -> Sequence[Sequence[Any]]:
         """Each leaf's outputs."""
         wanted = [[self.graph.avals[value] for value in member.outputs] for member in step.members]
-        return launch(step.program, leaves, wanted, step.implementation, [self.values[value] for value in step.after])
+        after = [self.values[value] for value in step.after]
+        return launch(step.program, leaves, wanted, step.implementation, after, self._weights)
+
+    @functools.cached_property
+    def _weights(self) -> int:
+        return sum(node.params["layout"].size for node in self.graph.nodes if node.primitive is decode_p)
 
     def overwritable(self, step: Launch, member: Member, output: int) -> int | None:
         """The position of the graph's input that a launch's output replaces, if nothing else will read that input."""

@@ -19,8 +19,9 @@ from ._apply import update_and_apply
 from ._checks import check_transformation
 from ._initial import initial_state
 from ._moments import Parameter, at_rest
+from ._names import boxed_like
 from ._options import Config, StorageOptions, check_choice
-from ._placement import whole_shape
+from ._placement import split_like, whole_shape
 from ._plan import Plan
 from ._state import Moment, QuantizedState, Storage, is_quantized, read_groups, write_moments
 from ._survey import abstract, followers, like_gradients, widen
@@ -154,10 +155,11 @@ class _FromMean:
 
     def update(self, _: None, state: PyTree, params: PyTree, **extra: Any) -> tuple[PyTree, PyTree]:
         old, mean = state
-        values = trees.by_name(mean.inner)
+        values, weights = trees.by_name(mean.inner), trees.by_name(params)
         for group in read_groups(mean):
-            values |= Parameter(group, self.config).load()
-        grads = trees.with_leaves(mean.inner, map(jnp.astype, values.values(), self.dtypes))
+            values |= split_like(Parameter(group, self.config).load(), weights.get(group[0].path))
+        values = dict(zip(values, map(jnp.astype, values.values(), self.dtypes)))
+        grads = boxed_like(mean.inner, values, read_groups(mean), params)
         updates, new = self.inner.update(grads, old, params, **extra)
         return updates, (jax.tree.map(keep_type, old, new), mean)
 

@@ -14,6 +14,7 @@ from ..formats import EXACT
 from ..formats.whole import WHOLE
 from ..roles import Role
 from ._moments import Parameter
+from ._placement import split_as
 from ._state import Moment
 
 
@@ -46,7 +47,8 @@ def store_changes(
         has_changed = jnp.max(differs.astype(np.float32), axes, keepdims=True) > 0  # Kernels reduce only floats.
         for moment in unit:
             pairs = zip(result[moment.name].arrays, moment.arrays)
-            result[moment.name] = moment.holding(jnp.where(has_changed, fresh, kept) for fresh, kept in pairs)
+            chosen = (jnp.where(split_as(has_changed, kept), fresh, kept) for fresh, kept in pairs)
+            result[moment.name] = moment.holding(chosen)
     return list(result.values())
 
 

@@ -118,7 +118,7 @@ class Rounding:
 
     def init(self, params: PyTree) -> dict[str, dict[str, PyTree]]:
         residuals = {}
-        for (path, param), (_, box) in zip(trees.by_name(params).items(), trees.entries(params)):
+        for (path, param), box in zip(trees.by_name(params).items(), trees.boxes(params).values()):
             if self.residual_type and self._applies(param):
                 zeros = full(param, 0, jax.ShapeDtypeStruct(param.shape, self.residual_type))
                 residuals[path] = trees.rebox(

@@ -15,7 +15,9 @@ from ._checks import check_gradients, check_roles, check_storage
 from ._feedback import Rerun, fed_back
 from ._idle import dither_step, store_changes
 from ._moments import Parameter, at_rest
+from ._names import boxed_like
 from ._options import Config
+from ._placement import split_like
 from ._state import Moment, QuantizedState, read_groups, read_moments, write_moments
 from ._survey import may_be_moment, read_update, widen
 
@@ -36,9 +38,8 @@ def update_moments(
     """
     parameters, old = load_moments(options, grads, state, params, use_kernels)
     groups = [list(parameter.moments) for parameter in parameters]
-    (updates, new), roles, rerun = _run(
-        inner, groups, grads, trees.with_leaves(state.inner, old.values()), params, extra
-    )
+    start = boxed_like(state.inner, old, groups, grads)
+    (updates, new), roles, rerun = _run(inner, groups, grads, start, params, extra)
     new = trees.with_leaves(new, map(keep_type, old.values(), jax.tree.leaves(new)))
     values = trees.by_name(new)
     stored, losses = [], []
@@ -59,7 +60,7 @@ def load_moments(
     options: Config, grads: PyTree, state: QuantizedState, params: PyTree, use_kernels: bool = True
 ) -> tuple[list[Parameter], dict[str, jax.Array]]:
     """Checks that the arguments belong together. Returns what is stored, and the wrapped state in float32, by path."""
-    moments, gradients = read_moments(state), trees.by_name(grads)
+    moments, gradients, weights = read_moments(state), trees.by_name(grads), trees.by_name(params)
     in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
     check_gradients(moments, grads, params, in_shard_map)
     sizes = {path: group[0].storage.weights for path, group in moments.items()}
@@ -69,7 +70,8 @@ def load_moments(
     parameters = [Parameter(group, options, _shard(group, gradients) if in_shard_map else None) for group in groups]
     values = trees.by_name(state.inner)
     for parameter in parameters:
-        values |= parameter.load()
+        path = parameter.moments[0].path
+        values |= split_like(parameter.load(), gradients.get(path), weights.get(path))
     return parameters, values
 
 

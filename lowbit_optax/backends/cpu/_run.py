@@ -74,6 +74,7 @@ def _register(program: Program, ragged: bool) -> str:
     kernel = generate(program, ragged, _llvm.vector_width())
     # JAX's compilation cache outlives the process, so the name has to say exactly what the kernel does.
     target = "lowbit_optax_" + hashlib.sha256((kernel + runtime()).encode()).hexdigest()[:24]
+    target += "_to_load_in_another_process_pass_implementation_xla"  # XLA's error there gives only the name.
     handler = f"""
         define ptr @handler(ptr %frame) {{
           %error = call ptr inttoptr (i64 {_handle()} to ptr)(ptr %frame, ptr @blocks)
