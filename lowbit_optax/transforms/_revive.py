@@ -15,7 +15,7 @@ _KINDS = {frozenset(kind._fields): kind for kind in (QuantizedState, RoundWeight
 
 
 def revive(saved: PyTree, template: PyTree) -> PyTree:
-    """`saved` with our states in place of their dicts, and as far as it fits, in the structure of `template`."""
+    """`saved` with our states in place of their dicts, and in the structure of `template` if it has the same paths."""
     if not isinstance(saved, Mapping | list) or any(map(is_ours, jax.tree.leaves(saved, is_leaf=is_ours))):
         return saved
     if any(trees.is_box(node) for _, node in trees.entries(template)):
@@ -23,11 +23,7 @@ def revive(saved: PyTree, template: PyTree) -> PyTree:
     # Whole paths are compared first, since they stay the same when keys are joined at slashes and split again.
     if (arrays := trees.by_name(saved)).keys() == (blank := trees.by_name(template)).keys():
         return trees.with_leaves(template, map(arrays.get, blank))
-    saved = jax.tree.map(lambda x: kind(**x) if (kind := _kind(x)) else x, saved, is_leaf=lambda x: bool(_kind(x)))
-    parts, wanted = _parts(saved), _parts(template)
-    if parts.keys() != wanted.keys():
-        return saved
-    return jax.tree.unflatten(jax.tree.structure(template, is_leaf=is_ours), map(parts.get, wanted))
+    return jax.tree.map(lambda x: kind(**x) if (kind := _kind(x)) else x, saved, is_leaf=lambda x: bool(_kind(x)))
 
 
 def _kind(node: PyTree) -> Any:
@@ -36,8 +32,3 @@ def _kind(node: PyTree) -> Any:
 
 def _was_box(node: PyTree) -> bool:
     return isinstance(node, Mapping) and node.keys() == {"value"} and hasattr(node["value"], "shape")
-
-
-def _parts(state: PyTree) -> dict[str, Any]:
-    nodes = jax.tree.leaves_with_path(trees.unbox(state), is_leaf=is_ours)
-    return {trees.name(keys): node for keys, node in nodes}
