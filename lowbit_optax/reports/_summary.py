@@ -40,6 +40,7 @@ class Row(NamedTuple):
         bytes: Its size, scales included.
         float32_bytes: Its size under plain Optax with float32 weights.
         reason: Why it is wider than `bits` says, if it is.
+        device_bytes: What one device holds of it, or None if it has no sharding over several.
     """
 
     path: str
@@ -48,6 +49,7 @@ class Row(NamedTuple):
     bytes: int
     float32_bytes: int
     reason: str
+    device_bytes: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -76,6 +78,12 @@ class Summary:
         return sum(row.float32_bytes for row in self.rows)
 
     @property
+    def device_bytes(self) -> int | None:
+        """The bytes on each device, or None if no array has a sharding over several."""
+        is_sharded = any(row.device_bytes is not None for row in self.rows)
+        return sum(row.device_bytes or row.bytes for row in self.rows) if is_sharded else None
+
+    @property
     def bits_per_weight(self) -> float:
         return 8 * self.bytes / self.weights if self.weights else math.nan
 
@@ -92,27 +100,33 @@ class Summary:
         for row in self.rows:
             by_path.setdefault(row.path, []).append(row)
         parameters = [_line(path, rows) for path, rows in by_path.items()]
-        lines = [("path", "formats", "bytes", "32-bit bytes", "why wider")]
-        for line in fold(parameters, REASONS["min_size"]) if folded else parameters:
-            lines.append((line.path, line.formats, f"{line.bytes:,}", f"{line.float32_bytes:,}", line.reason))
         share = f"{self.bytes / self.float32_bytes:.1%} of 32-bit" if self.float32_bytes else ""
         per_weight = f", {self.bits_per_weight:.2f} bits per weight" if self.weights else ""
-        lines.append(("total", "", f"{self.bytes:,}", f"{self.float32_bytes:,}", share + per_weight))
-        return aligned(lines, "<<>><")
+        total = Line("total", "", self.bytes, self.float32_bytes, share + per_weight, self.device_bytes or 0)
+        sizes = {"bytes": "bytes", "32-bit bytes": "float32_bytes"}
+        if self.device_bytes is not None:
+            sizes["bytes per device"] = "device_bytes"
+        lines = [("path", "formats", *sizes, "why wider")]
+        for line in [*(fold(parameters, REASONS["min_size"]) if folded else parameters), total]:
+            lines.append((line.path, line.formats, *(f"{getattr(line, x):,}" for x in sizes.values()), line.reason))
+        return aligned(lines, "<<" + ">" * len(sizes) + "<")
 
 
 def _line(path: str, rows: list[Row]) -> Line:
     reasons = {row.reason for row in rows}
     why = reasons.pop() if len(reasons) == 1 else "; ".join(f"{row.moment}: {row.reason}" for row in rows if row.reason)
     formats = ", ".join(f"{row.moment} {row.format}".strip() for row in rows)
-    return Line(path, formats, sum(row.bytes for row in rows), sum(row.float32_bytes for row in rows), why)
+    part = Summary(tuple(rows), 0)
+    return Line(path, formats, part.bytes, part.float32_bytes, why, part.device_bytes or part.bytes)
 
 
-def summary(state: PyTree) -> Summary:
+def summary(state: PyTree, shardings: PyTree = None) -> Summary:
     """Reports the format and size of each array of state, and why any is wider than asked.
 
     Args:
-        state: PyTree optimizer state, or its shapes from `jax.eval_shape`. Ours may sit anywhere in it.
+        state: Any optimizer state, or its shapes from `jax.eval_shape`. Ours may sit anywhere in it.
+        shardings: The state's shardings, such as `state_shardings` gives, or a prefix of them. By default, those that
+            its arrays have. With any over several devices, the table has the bytes on each.
 
     Returns:
         A `Summary`, which prints as a table. Its `table(folded=False)` lists every parameter of a large model.
@@ -126,10 +140,14 @@ def summary(state: PyTree) -> Summary:
         w      mu ratio8, nu log8      16,896        65,536
         total                          17,920        66,560  26.9% of 32-bit, 17.23 bits per weight
     """
+    state = trees.unbox(state)
+    if shardings is not None:
+        spread = jax.tree.broadcast(trees.unbox(shardings), state, is_leaf=lambda node: node is None)
+        state = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), state, spread)
     rows: list[Row] = []
     weights: dict[str, int] = {}
     ours = (QuantizedState, RoundWeightsState)
-    nodes = jax.tree.leaves_with_path(trees.unbox(state), is_leaf=lambda node: isinstance(node, ours))
+    nodes = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, ours))
     batch = next((batch_shape(node) for _, node in nodes if isinstance(node, ours)), ())
     for keys, node in nodes:
         if not isinstance(node, ours):
@@ -143,17 +161,32 @@ def summary(state: PyTree) -> Summary:
                     format, why = moment.storage.format, moment.storage.why
                     reason = REASONS.get(why, why) or ("bits=32" if format == EXACT.name else "")
                     plain = 4 * copies * math.prod(moment.storage.shape)
-                    rows.append(Row(path, moment.field, format, sum(map(_bytes, moment.arrays)), plain, reason))
+                    rows.append(_row(path, moment.field, format, moment.arrays, plain, reason))
                     del others[moment.place]
             rows += _others(others, "not a float32 moment", batch_shape(node))
         for group in node.residuals.values():
-            rows += [Row(path, "residual", x.dtype.name, _bytes(x), 0, "") for path, x in group.items()]
+            for path, residual in group.items():
+                arrays = jax.tree.leaves(residual)
+                rows.append(_row(path, "residual", arrays[0].dtype.name, arrays, 0, ""))
     return Summary(tuple(rows), sum(weights.values()))
 
 
 def _others(arrays: dict[str, jax.Array], reason: str, batch: tuple[int, ...]) -> list[Row]:
     shaped = {path: x for path, x in arrays.items() if getattr(x, "shape", batch) not in (batch, ())}
-    return [Row(path, "", x.dtype.name, _bytes(x), _bytes(x), reason) for path, x in shaped.items()]
+    return [_row(path, "", x.dtype.name, [x], _bytes(x), reason) for path, x in shaped.items()]
+
+
+def _row(path: str, moment: str, format: str, arrays: list[jax.Array], float32_bytes: int, reason: str) -> Row:
+    on_device = [_device_bytes(array) for array in arrays]
+    total = sum(size or _bytes(array) for size, array in zip(on_device, arrays)) if any(on_device) else None
+    return Row(path, moment, format, sum(map(_bytes, arrays)), float32_bytes, reason, total)
+
+
+def _device_bytes(array: jax.Array) -> int | None:
+    sharding = getattr(array, "sharding", None)
+    if sharding is None or sharding.num_devices < 2:
+        return None
+    return math.prod(sharding.shard_shape(array.shape)) * array.dtype.itemsize
 
 
 def _bytes(array: jax.Array) -> int:

@@ -16,6 +16,7 @@ class Line(NamedTuple):
     bytes: int
     float32_bytes: int
     reason: str
+    device_bytes: int
 
 
 def aligned(lines: Sequence[Sequence[str]], sides: str) -> str:
@@ -52,6 +53,6 @@ def _pattern(group: list[Line]) -> str:
 
 
 def _sum(path: str, group: list[Line]) -> Line:
-    _, formats, sizes, float32_sizes, reasons = zip(*group)
+    _, formats, sizes, float32_sizes, reasons, device_sizes = zip(*group)
     format, reason = (texts[0] if len(set(texts)) == 1 else "various" for texts in (formats, reasons))
-    return Line(path, format, sum(sizes), sum(float32_sizes), reason)
+    return Line(path, format, sum(sizes), sum(float32_sizes), reason, sum(device_sizes))

@@ -34,3 +34,13 @@ def test_the_least_of_many_unlike_parameters_are_folded():
     lines = bytes_by_path(repr(summary))
     assert len(lines) == 23 and sum(lines.values()) == summary.bytes
     assert lines["8 other parameters"] == sum(range(32, 40)) * 132
+
+
+def test_bytes_per_device_when_there_are_shardings():
+    tx, params = lowbit.sgd(0.1, 0.9), {"w": jax.ShapeDtypeStruct((64, 256), np.float32)}
+    state, mesh = jax.eval_shape(tx.init, params), jax.sharding.AbstractMesh((4,), ("x",))
+    assert lowbit.summary(state).device_bytes is None and "per device" not in repr(lowbit.summary(state))
+    assert lowbit.summary(state, jax.NamedSharding(mesh, jax.P())).device_bytes == 64 * 264
+    summary = lowbit.summary(state, lowbit.state_shardings(tx, params, jax.NamedSharding(mesh, jax.P(None, "x"))))
+    assert summary.device_bytes == summary.rows[0].device_bytes == 16 * 264
+    assert "bytes per device" in repr(summary) and repr(summary).count("4,224") == 2
