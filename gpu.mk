@@ -6,6 +6,8 @@ UV ?= .venv/bin/uv
 JAX_011 = .venv-jax011
 JAX_012 = .venv-jax012
 GPU_TESTS = tests/backends/gpu tests/pallas tests/backends/test_backends.py
+# The rest of tests/dispatch needs Flax or Orbax. flax.nnx does not import with jax 0.12.
+MESH_TESTS = tests/dispatch/test_sharding.py tests/dispatch/test_cuts.py tests/dispatch/test_reuse.py
 
 # PYENV_VERSION lets pyenv's python3.12 start, and means nothing without pyenv.
 define light_environment
@@ -26,6 +28,8 @@ test-gpu-kernels: $(JAX_011)/ready $(JAX_012)/ready
 		-k 'not (test_backends and cpu)'
 	JAX_PLATFORMS=cpu $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS) tests/transforms/test_memory.py \
 		-k 'not (test_backends and pallas)'
+	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(MESH_TESTS) \
+		-k 'not (second_process or other_rules)'
 
 bench-gpu-code: $(JAX_011)/ready
 	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m benchmarks.gpu_code

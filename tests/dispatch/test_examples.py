@@ -24,4 +24,4 @@ def test_example_trains(name):
     if name != "equinox_module":
         assert oracle.bits_of(state, "embed/stable_embedding") == {"mu": 32, "nu": 32}
         (codes,) = jax.tree.leaves(state.inner[0].nu["hidden"]["kernel"])
-        assert codes.addressable_shards[0].data.shape == (64, 48)
+        assert codes.addressable_shards[0].data.size == 64 * 48

@@ -37,21 +37,21 @@ def save(carry, path):
         checkpointer.save(path, carry)
 
 
-def assert_resumes(path):
-    resumed = train_on(P(None, "x"), 2, first=2, restore=path)
+def assert_resumes(path, spec):
+    resumed = train_on(spec, 2, first=2, restore=path)
     chex.assert_trees_all_equal(jax.device_get(resumed), oracle.train(TX, oracle.normal(SHAPES), 4))
 
 
 def test_resuming_on_another_split(tmp_path):
-    save(train_on(P("x"), 2), tmp_path / "saved")
-    assert_resumes(tmp_path / "saved")
+    save(train_on(P(None, "x"), 2), tmp_path / "saved")  # The shards of "b" are narrower than a block.
+    assert_resumes(tmp_path / "saved", P("x"))
 
 
 def test_two_killed_processes_resume_as_one(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "tests.distributed.test_processes", f"127.0.0.1:{port}", tmp_path / "saved"]
+    command = [sys.executable, "-m", "tests.dispatch.test_processes", f"127.0.0.1:{port}", tmp_path / "saved"]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu"}
     workers = [subprocess.Popen([*command, rank], env=environment, stdout=subprocess.PIPE, text=True) for rank in "01"]
     try:
@@ -60,7 +60,7 @@ def test_two_killed_processes_resume_as_one(tmp_path):
         for worker in workers:
             worker.kill()
             worker.communicate()
-    assert_resumes(tmp_path / "saved")
+    assert_resumes(tmp_path / "saved", P(None, "x"))
 
 
 if __name__ == "__main__":

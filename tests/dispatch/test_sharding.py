@@ -1,7 +1,6 @@
 """On eight devices, the results of one."""
 
 import functools
-import re
 
 import chex
 import jax
@@ -10,14 +9,12 @@ import numpy as np
 import optax
 import pytest
 from jax import P
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 
 import lowbit_optax as lowbit
 from tests import oracle
+from tests.dispatch.meshes import BOTH, MESHES, collectives, make_mesh
 
-AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-MESHES = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (EXPLICIT, AUTO)}
-BOTH = ("x", "y")
 ALIGNED = {
     "rows": ((64, 768), P(BOTH)),
     "ragged rows": ((16, 457), P(BOTH)),
@@ -31,16 +28,6 @@ ALIGNED = {
     "replicated": ((32, 128), P()),
 }
 CUT = {"768": ((64, 768), P(None, BOTH)), "odd rows": ((1001, 768), P(None, BOTH)), "odd": ((64, 1000), P("x", "y"))}
-
-
-def collectives(compiled):
-    return re.findall(
-        r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)", compiled.as_text()
-    )
-
-
-def make_mesh(kind="auto"):
-    return jax.make_mesh((2, 4), BOTH, axis_types=MESHES[kind])
 
 
 def split(cases, dtype, mesh):
@@ -79,22 +66,6 @@ def test_aligned_shards_need_no_communication(kind, options, dtype, step):
     for keys, array in jax.tree.leaves_with_path(actual[1]):
         if array.ndim and "replicated" not in str(keys):
             assert array.addressable_shards[0].data.size == array.size // 8, keys
-
-
-@pytest.mark.parametrize("kind", MESHES)
-@pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.grid
-def test_shards_that_cut_blocks(kind, bits):
-    tx = lowbit.adamw(0.1, bits=bits)
-    params, shardings = split(CUT, jnp.float32, make_mesh(kind))
-    expected = oracle.train(tx, params, 3)
-    *actual, compiled = train_sharded(tx, params, shardings)
-    chex.assert_trees_all_equal(jax.device_get(tuple(actual)), expected)
-    assert not [
-        shapes for shapes, name in collectives(compiled) if name == "all-gather" and re.search("u8|f32", shapes)
-    ]
-    for codes in jax.tree.leaves(actual[1].inner[0].nu):
-        assert codes.addressable_shards[0].data.size == codes.size // 8
 
 
 def test_a_vector_cut_through_its_blocks():

@@ -14,6 +14,7 @@ from benchmarks import gpu_offline
 from benchmarks.gpu_code import stepper
 from lowbit_optax.blocks import UnsupportedError
 from tests.backends.gpu import needs
+from tests.dispatch import meshes
 
 pytestmark = needs.compiler
 
@@ -72,6 +73,33 @@ def test_eight_gpus_run_the_kernel_on_their_shards(axis_type):
     assert len(kernels(compiled)) == 3
     assert all(f"u8[{1024 * 2048 // 8}]" in line for line in kernels(compiled))
     assert compiled.memory_analysis().temp_size_in_bytes < 2**16
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "bits", "shapes"),
+    [
+        (AxisType.Auto, 8, [(4864, 24, 896)]),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (AxisType.Explicit, 4, [(256000, 2304)]),
+                (AxisType.Auto, 8, [(50257, 768)]),
+                (AxisType.Auto, 4, [(64, 4, 2048, 1408)]),
+                (AxisType.Explicit, 8, [(3072, 768)] * 12),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_eight_gpus_exchange_cut_blocks_in_pieces(axis_type, bits, shapes):
+    mesh = jax.sharding.Mesh(np.reshape(gpu_offline.devices(count=8), (4, 2)), ("x", "y"), axis_types=(axis_type,) * 2)
+    tx = lowbit.adamw(1e-3, bits=bits)
+    cases = {f"w{i}": (shape, jax.P(*[None] * (len(shape) - 1), ("x", "y"))) for i, shape in enumerate(shapes)}
+    params, state = meshes.described(tx, cases, mesh)
+    compiled = stepper(tx).lower(params, state, params).compile()
+    assert "mosaic_gpu" in compiled.as_text()
+    assert meshes.largest(compiled, "all-gather") < np.prod(shapes[0]) / 1000
+    assert meshes.spare_bytes(compiled, params) < 2
 
 
 def test_offload_holds_at_most_two_leaves_of_state():
