@@ -20,10 +20,14 @@ def in_pieces(
     axis: int,
     length: int,
     pieces: int,
+    write_late: bool,
 ) -> list[jax.Array]:
     """The outputs, of these `shapes`, that `run(operands)` would give. Aliased ones are written in place.
 
     Along `axis`, each array is one or more runs of `length`, and a piece has the same stretch of every run.
+
+    XLA copies the whole arrays unless all of a piece is read before any is written. A barrier ensures that, except in
+    plain XLA for a CPU. With `write_late` the loop does so itself, by writing each piece in its next round.
     """
     pieces = min(pieces, length)
     if pieces < 2:
@@ -47,8 +51,10 @@ def in_pieces(
     def write(first: jax.Array | int, outputs: list[jax.Array], results: list[jax.Array]) -> list[jax.Array]:
         return [lax.dynamic_update_slice_in_dim(whole, x, first, axis + 1) for whole, x in zip(outputs, results)]
 
-    def advance(i: jax.Array, carry: tuple[list[jax.Array], list[jax.Array]]) -> tuple[list[jax.Array], ...]:
-        # A piece is written in the next round. XLA would copy the whole arrays if a write could come before a read.
+    def advance(first: jax.Array | int, count: int, outputs: list[jax.Array]) -> list[jax.Array]:
+        return write(first, outputs, lax.optimization_barrier(compute(first, count, outputs)))
+
+    def advance_late(i: jax.Array, carry: tuple[list[jax.Array], list[jax.Array]]) -> tuple[list[jax.Array], ...]:
         outputs = write(jnp.maximum(i - 1, 0) * step, *carry)
         return outputs, compute(i * step, step, outputs)
 
@@ -60,8 +66,11 @@ def in_pieces(
         for i, (port, shape) in enumerate(zip(program.outputs, shapes))
     ]
     step, left = divmod(length, pieces)
-    unchanged = [lax.slice_in_dim(x, 0, step, axis=axis + 1) for x in outputs]
-    outputs = write((pieces - 1) * step, *lax.fori_loop(0, pieces, advance, (outputs, unchanged)))
+    if write_late:
+        unchanged = [lax.slice_in_dim(x, 0, step, axis=axis + 1) for x in outputs]
+        outputs = write((pieces - 1) * step, *lax.fori_loop(0, pieces, advance_late, (outputs, unchanged)))
+    else:
+        outputs = lax.fori_loop(0, pieces, lambda i, outputs: advance(i * step, step, outputs), outputs)
     if left:
-        outputs = write(length - left, outputs, lax.optimization_barrier(compute(length - left, left, outputs)))
+        outputs = advance(length - left, left, outputs)
     return [x.reshape(shape) for x, shape in zip(outputs, shapes)]

@@ -93,11 +93,7 @@ def _in_xla(job: Job, devices: int, on_cpu: bool, *operands: jax.Array) -> list[
 def _partitioned(job: Job, devices: tuple[jax.Device, ...], *operands: jax.Array) -> list[jax.Array]:
     rule, hints = sharding_rule(job)
     call = custom_partitioning(lambda *arrays: _whole(job, *arrays[: len(operands)]))
-    call.def_partition(
-        functools.partial(_partition, job, devices),
-        decode_shardings=False,
-        sharding_rule=rule,
-    )
+    call.def_partition(functools.partial(_partition, job, devices), decode_shardings=False, sharding_rule=rule)
     # With the callback's address left out of the compilation cache's key, only this tells two kernels apart.
     with set_xla_metadata(lowbit_optax=hashlib.sha256(repr(job).encode() + _source_digest()).hexdigest()):
         return call(*operands, *(operands[i] for i in hints))

@@ -49,7 +49,7 @@ def _run_exchanging(
 
     def fetch(array: jax.Array, split: Split) -> jax.Array:
         if not spare:
-            return _exchange(array, split, route.work, ways)
+            return array if split == route.work else _exchange(_in_row_order(array), split, route.work, ways)
         rows = array.reshape(-1, *array.shape[first:])
         rows = jnp.pad(rows, [(0, -len(rows) % ways(spare))] + [(0, 0)] * layout.axes)
         if split == route.home:
@@ -58,7 +58,7 @@ def _run_exchanging(
 
     def send_back(array: jax.Array, split: Split, leading: tuple[int, ...]) -> jax.Array:
         if not spare:
-            return _exchange(array, route.work, split, ways)
+            return array if split == route.work else _in_row_order(_exchange(array, route.work, split, ways))
         if split == route.home:
             rows = _exchange(array, flat_work, flat_home, ways)
         else:
@@ -78,7 +78,8 @@ def _run_exchanging(
     pieces = min(pieces, layout.size // shards(route.home, ways) // _LEAST_PIECE)
     axis = max(range(first), key=shard.__getitem__)
     shapes = [shard_shape(port.shape(layout), split, ways) for port, split in zip(program.outputs, outputs)]
-    return in_pieces(run, program, operands, shapes, axis=axis, length=shard[axis], pieces=pieces)
+    late = job.implementation == "xla" and jax.default_backend() == "cpu"
+    return in_pieces(run, program, operands, shapes, axis=axis, length=shard[axis], pieces=pieces, write_late=late)
 
 
 def _exchange(array: jax.Array, source: Split, target: Split, ways: Ways) -> jax.Array:
@@ -86,18 +87,20 @@ def _exchange(array: jax.Array, source: Split, target: Split, ways: Ways) -> jax
     leaving = [old[len(new) :] for old, new in zip(source, target)]
     arriving = [new[len(old) :] for old, new in zip(source, target)]
     names = mesh_axes(tuple(leaving))
-    if not names:
-        return array
     # Each mesh axis that moves becomes an axis of the array. It counts receivers before the exchange, senders after.
-    sizes: dict[str | int, int] = {name: ways([name]) for name in names}
+    sizes: dict[object, int] = {name: ways([name]) for name in names}
     sizes |= {axis: size // ways(arriving[axis]) for axis, size in enumerate(array.shape)}
-    before: list[str | int]
     before, after = ([x for axis, own in enumerate(side) for x in (*own, axis)] for side in (arriving, leaving))
-    sent: list[str | int] = [*names, *range(array.ndim)]
+    sent: list[object] = [*names, *range(array.ndim)]
     parts = array.reshape([sizes[x] for x in before]).transpose([before.index(x) for x in sent])
     parts = lax.all_to_all(parts.reshape(ways(names), -1), names, 0, 0).reshape(parts.shape)
     shape = [sizes[axis] * ways(own) for axis, own in enumerate(leaving)]
     return parts.transpose([sent.index(x) for x in after]).reshape(shape)
+
+
+def _in_row_order(piece: jax.Array) -> jax.Array:
+    """Keeps XLA from transposing the whole array that this is a piece of, to suit the exchange."""
+    return lax.optimization_barrier(piece.reshape(-1)).reshape(piece.shape)
 
 
 def _index(axes: tuple[str, ...]) -> jax.Array:

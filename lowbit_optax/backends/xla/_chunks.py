@@ -77,7 +77,7 @@ def _run_in_pieces(program: Program, leaf: Leaf, devices: int, on_cpu: bool) -> 
         return run_whole(program, Leaf(layout._replace(shape=leading + layout.shape[-layout.axes :]), piece))
 
     shapes = [port.shape(layout) for port in program.outputs]
-    return in_pieces(run, program, operands, shapes, axis=axis, length=length, pieces=pieces)
+    return in_pieces(run, program, operands, shapes, axis=axis, length=length, pieces=pieces, write_late=on_cpu)
 
 
 def _run_like_inputs(program: Program, leaf: Leaf) -> list[jax.Array]:

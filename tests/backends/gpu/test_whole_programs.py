@@ -89,7 +89,6 @@ def test_eight_gpus_run_the_kernel_on_their_shards(axis_type):
             ]
         ),
     ],
-    ids=str,
 )
 def test_eight_gpus_exchange_cut_blocks_in_pieces(axis_type, bits, shapes):
     mesh = jax.sharding.Mesh(np.reshape(gpu_offline.devices(count=8), (4, 2)), ("x", "y"), axis_types=(axis_type,) * 2)
