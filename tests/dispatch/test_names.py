@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 
 import lowbit_optax as lowbit
 from tests import oracle
-from tests.dispatch.meshes import collectives, make_mesh
+from tests.dispatch.meshes import collectives, largest, make_mesh, spare_bytes
 
 TX, START = lowbit.adamw(0.1, bits=4), {"w": (64, 768)}
 RULES = (("mlp", "x"), ("embed", "y"))
@@ -50,6 +50,19 @@ def test_logical_axes(context):
     chex.assert_trees_all_equal(jax.device_get(jax.tree.leaves((params, state))), jax.tree.leaves(expected()))
     assert shares(state) == {1 / 8}
     assert ("u8" in str(collectives(step))) == (context == "rules alone")
+
+
+@pytest.mark.filterwarnings("ignore:Sharded by its axis names")
+def test_with_nothing_in_context_codes_travel_but_in_pieces():
+    mesh = make_mesh()
+    params = {"w": nn.LogicallyPartitioned(jax.ShapeDtypeStruct((4864, 896), "f4"), ("mlp", "embed"))}
+    shapes = params, jax.eval_shape(TX.init, params)
+    shardings = nn.logical_to_mesh_sharding(nn.get_partition_spec(shapes), mesh, RULES)
+    params, state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), nn.unbox(shapes), shardings)
+    step = jax.jit(lambda p, s, g: oracle.optax_step(TX, g, s, p), out_shardings=shardings, donate_argnums=(0, 1))
+    compiled = step.lower(params, state, params).compile()
+    assert largest(compiled, "all-gather") <= 4864 * 7  # the scales
+    assert spare_bytes(compiled, params) < 4 + 2  # The updates take 4.
 
 
 def test_a_tree_with_moved_names_is_still_the_parameters_tree():
