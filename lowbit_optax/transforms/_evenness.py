@@ -61,9 +61,8 @@ class Evenness:
             return
         path, _, cause = max(self._shares, key=lambda entry: entry[1].even * (entry[1].copies - 1))
         # Frameworks trace `init` several times, and Python forgets what it has shown whenever a filter changes.
-        if (
-            key := (cause == "mesh", frozenset((path, round(share.even)) for path, share, _ in self._shares))
-        ) not in _said:
+        key = cause == "mesh", frozenset((path, round(share.even)) for path, share, _ in self._shares)
+        if key not in _said:
             _said.add(key)
             cost = f"{held / 1e6:,.1f} MB of optimizer state, {held / even:.1f} times an even share"
             warnings.warn(_MESSAGES[cause].format(cost=cost, path=path), UnevenStateWarning, stacklevel=4)
