@@ -4,8 +4,7 @@ import os
 
 from ._carry import state_to_jax
 from ._trainer import for_trainer
-from .optimizers._embedding import StableEmbedding
-from .optimizers._optimizers import (
+from .optimizers import (
     LAMB,
     LARS,
     SGD,
@@ -16,10 +15,11 @@ from .optimizers._optimizers import (
     AnyPrecisionAdamW,
     Lion,
     Muon,
+    Optimizer,
     RMSprop,
+    StableEmbedding,
 )
-from .optimizers._wrapper import Optimizer
-from .peers._read import load
+from .peers import load
 
 # JAX reads this when it first meets a GPU. By default it would take three quarters of the memory from torch.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -10,11 +10,11 @@ import optax
 import torch
 
 from .. import trees
-from ..transforms import dequantize, import_state
+from ..transforms import dequantize, followers, import_state
+from ..trees import PyTree
+from . import peers
 from ._tensors import to_jax, whole
-from .optimizers._base import Group, naming, saved_parts
-from .peers import _read as _peers
-from .state._saved import COUNTS, RESIDUAL, STEP, Values
+from .state import COUNTS, RESIDUAL, STEP, Group, State, Values, naming, saved_parts
 
 # The fields of Optax's states that each of torch's names may mean.
 _FIELDS = {
@@ -34,8 +34,8 @@ def state_to_jax(
     state_dict: Mapping[str, Any],
     named_parameters: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor],
     tx: optax.GradientTransformation,
-    convert: Callable[[dict[str, jax.Array]], Any] = dict,
-) -> Any:
+    convert: Callable[[dict[str, jax.Array]], PyTree] = dict,
+) -> PyTree:
     """The state for `tx` that carries on from a torch optimizer's.
 
     Args:
@@ -57,15 +57,14 @@ def state_to_jax(
     weights = dict(named_parameters)
     params = convert({name: _copied(whole(weight)) for name, weight in weights.items()})
     blank = dequantize(tx.init(params))
-    arrays, paths = trees.by_name(blank), trees.by_name(params)
-    places = {place: found for place in arrays if (found := _owner(place, paths))}
+    arrays, places = trees.by_name(blank), _places(blank, params)
     fields = {field for field, _ in places.values()}
     lone = [name for name, meanings in _FIELDS.items() if fields == {meanings[0]}][:1]
 
     values: dict[str, Values] = {}
     for name, state, group in _states(state_dict, weights):
         with naming(name):
-            values[name] = _as_in_optax(_peers.read(_peers.plain(state), weights[name], lone), group)
+            values[name] = _as_in_optax(peers.read(peers.plain(state), weights[name], lone), group)
     moments = {moment for found in values.values() for moment in found} - {*COUNTS, RESIDUAL}
     chosen = {moment: next(filter(fields.__contains__, _FIELDS.get(moment, ())), None) for moment in moments}
     if values and set(chosen.values()) != fields:
@@ -85,7 +84,7 @@ def state_to_jax(
     return import_state(tx, trees.with_leaves(blank, arrays.values()), params)
 
 
-def _states(state_dict: Mapping[str, Any], weights: dict[str, torch.Tensor]) -> Iterable[tuple[str, Any, Group]]:
+def _states(state_dict: Mapping[str, Any], weights: dict[str, torch.Tensor]) -> Iterable[tuple[str, State, Group]]:
     groups, states = saved_parts(state_dict)
     keys = [(key, group) for group in groups for key in group["params"]]
     names = [name for group in groups for name in group.get("param_names") or group["params"]]
@@ -96,7 +95,7 @@ def _states(state_dict: Mapping[str, Any], weights: dict[str, torch.Tensor]) -> 
     for name, (key, group) in zip(names, keys, strict=True):
         if name not in weights:
             raise ValueError(f"The state dict has the parameter {name!r}, which named_parameters lacks.")
-        if _peers.plain(states.get(key, {})):
+        if peers.plain(states.get(key, {})):
             yield name, states[key], group
 
 
@@ -109,11 +108,11 @@ def _as_in_optax(values: Values, group: Group) -> Values:
     return values
 
 
-def _owner(place: str, paths: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The field and the parameter's path that a place in an Optax state is made of, if it follows a parameter."""
-    parts = place.split("/")
-    cuts = ((parts[cut - 1], "/".join(parts[cut:]) or trees.ROOT) for cut in range(1, len(parts) + 1))
-    return next((pair for pair in cuts if pair[1] in paths), None)
+def _places(state: PyTree, params: PyTree) -> dict[str, tuple[str, str]]:
+    """The field and the parameter's path of each array of an Optax state that follows a parameter."""
+    # The core passes over arrays of one element and of other types, since it would never quantize them.
+    state, params = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *np.shape(x)), np.float32), (state, params))
+    return {place: (owner.name.rpartition("/")[2], owner.path) for place, owner in followers(state, params)}
 
 
 def _copied(tensor: torch.Tensor) -> jax.Array:

@@ -1,13 +1,15 @@
 """Types and arrays across the border between torch and JAX, and the pieces of a DTensor."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
+
+from ..trees import Shaped
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # torch has no collectives for these, so their bits are kept in other types. Bytes make the last axis twice as long.
@@ -22,8 +24,7 @@ class Spec(NamedTuple):
     in_jax: np.dtype
 
     @classmethod
-    def of(cls, array: Any) -> "Spec":
-        """`array` is a tensor, or anything of JAX's that has a shape and a dtype."""
+    def of(cls, array: torch.Tensor | Shaped) -> "Spec":
         if isinstance(array, torch.Tensor):
             return cls(tuple(array.shape), array.dtype, jax_dtype(array.dtype))
         dtype = _KEPT_AS.get(_torch_dtype(array.dtype), _torch_dtype(array.dtype))
@@ -33,14 +34,14 @@ class Spec(NamedTuple):
     def struct(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(_viewed(self.shape, self.dtype, self.in_jax), self.in_jax)
 
-    def check(self, tensor: Any, what: str) -> None:
+    def check(self, tensor: object, what: str) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise ValueError(f"{what} is a {type(tensor).__name__}, not a tensor.")
         if tensor.shape != self.shape or tensor.dtype != self.dtype:
             raise ValueError(f"{what} is {tensor.dtype} {tuple(tensor.shape)}, but must be {self.dtype} {self.shape}.")
 
 
-def _viewed(shape: tuple[int, ...], old: Any, new: Any) -> tuple[int, ...]:
+def _viewed(shape: tuple[int, ...], old: torch.dtype | np.dtype, new: torch.dtype | np.dtype) -> tuple[int, ...]:
     return (*shape[:-1], *(size * old.itemsize // new.itemsize for size in shape[-1:]))
 
 

@@ -2,12 +2,13 @@
 
 from ._convert import dequantize, import_state
 from ._moments import decode
-from ._options import STABLE_EMBEDDING, WIDTHS, Bits, Config, Options, WeightRounding, Width, by_path
+from ._options import STABLE_EMBEDDING, WIDTHS, Bits, Config, Label, Options, RoundingOptions, WeightRounding, Width, by_path
 from ._quantize import quantize
 from ._rounding import RoundWeightsState, residual_unit, round_weights
 from ._shardings import state_shardings
 from ._state import Moment, QuantizedState, Storage, batch_shape, holds_quantized, is_quantized, read_moments
 from ._step import step
+from ._survey import followers
 from .optimizers import (
     adagrad,
     adam,
@@ -34,10 +35,12 @@ __all__ = [
     "WIDTHS",
     "Bits",
     "Config",
+    "Label",
     "Moment",
     "Options",
     "QuantizedState",
     "RoundWeightsState",
+    "RoundingOptions",
     "Storage",
     "WeightRounding",
     "Width",
@@ -51,6 +54,7 @@ __all__ = [
     "by_path",
     "decode",
     "dequantize",
+    "followers",
     "holds_quantized",
     "import_state",
     "is_quantized",

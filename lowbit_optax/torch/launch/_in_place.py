@@ -39,7 +39,9 @@ class InPlace:
 
         def run(count: jax.Array, table: jax.Array, rows: jax.Array) -> jax.Array:
             # Handing each row back keeps its calls alive. Declaring a side effect would cost JAX's fast dispatch.
-            return lax.fori_loop(0, count, lambda i, t: t.at[i].set(_Run(graph, plan, t[i], rows[i]).finish()), table)
+            return lax.fori_loop(
+                0, count, lambda i, t: t.at[i].set(_RowTracer(graph, plan, t[i], rows[i]).finish()), table
+            )
 
         width = len(graph.inputs) - numbers
         self._shape = max(_TABLE_SIZE // width, 1), width, numbers
@@ -63,7 +65,7 @@ class InPlace:
         np.asarray(done)  # Unlike block_until_ready, Ctrl-C cannot end this wait and free tensors that are in use.
 
 
-class _Run(fusion.Executor):
+class _RowTracer(fusion.Executor):
     """Traces one row's work. Each kernel call takes the addresses and hands them on, which fixes their order."""
 
     def __init__(self, graph: fusion.Graph, plan: fusion.Schedule, addresses: jax.Array, numbers: jax.Array) -> None:

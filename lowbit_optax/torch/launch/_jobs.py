@@ -33,7 +33,7 @@ class Routine:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[[list[jax.Array], list[jax.Array]], list[jax.Array]],
         specs: Sequence[Spec],
         written: int,
         numbers: int,

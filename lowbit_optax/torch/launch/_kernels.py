@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,9 @@ from ...blocks import Kind, Leaf, Program
 from ...dispatch import run_on_one_device
 from .._tensors import made_current
 from ._host import on_host
+from ._places import Place
+from ._script import Call, Script
+from ._table import Table, Tiling
 
 
 @functools.cache
@@ -33,29 +35,28 @@ def launcher(program: Program, tile: tiles.Tile, edges: tiles.Edges, device: tor
     reference = functools.partial(run_on_one_device, implementation=None if program.blockwise else "xla")
     layouts = edges.samples(program, tile, 2)
     with on_host(), made_current(device):
-        run = functools.partial(_run, launch, tile, device)
+        run = functools.partial(_run, launch, (tile, edges), device)
         check_agreement(f"the Triton kernel on {device}", run, reference, program, layouts)
     return launch
 
 
 def _run(
-    launch: triton.Launcher, tile: tiles.Tile, device: torch.device, program: Program, leaves: Sequence[Leaf]
+    launch: triton.Launcher, tiling: Tiling, device: torch.device, program: Program, leaves: Sequence[Leaf]
 ) -> list[list[np.ndarray]]:
     """Runs the kernel on copies of NumPy arrays."""
-    grid, ports = tiles.Grid.of(tile, [leaf.layout for leaf in leaves]), tiles.column_ports(program)
-    table: list[Any] = []
-    tensors = []
-    for extent, (layout, operands) in zip(grid.extents, leaves):
-        arrays = [
-            *map(np.asarray, operands),
-            *(np.zeros(port.shape(layout), port.dtype) for port in ports[len(operands) :]),
-        ]
+    ports = tiles.column_ports(program)
+    scripts, words, tensors = [], [], []
+    for layout, operands in leaves:
+        outputs = [np.zeros(port.shape(layout), port.dtype) for port in ports[len(operands) :]]
+        arrays = [*map(np.asarray, operands), *outputs]
         tensors.append([torch.tensor(np.frombuffer(x.tobytes(), np.uint8), device=device) for x in arrays])
-        table += extent
+        # A scalar's word holds its bits, so they take the place of an address.
         for port, array, tensor in zip(ports, arrays, tensors[-1]):
-            table.append(int.from_bytes(array.tobytes(), "little") if port.kind == Kind.SCALAR else tensor.data_ptr())
-    index = grid.owners * (tiles.FIRST_PORT + len(ports))
-    launch(grid, torch.tensor([*table, *index.tolist()], dtype=torch.int64, device=device), len(table))
+            words.append(int.from_bytes(array.tobytes(), "little") if port.kind == Kind.SCALAR else tensor.data_ptr())
+        call = Call(program, layout, 0, [Place.of(slot, array) for slot, array in enumerate(arrays)])
+        scripts.append(Script([call], tensors=len(ports), numbers=0, words=tiles.FIRST_PORT + len(ports), scratch=0))
+    table = Table.of(scripts, [[tiling]] * len(scripts))
+    table.run([launch], np.array(words, np.int64), np.zeros(0, np.uint32), device)
     return [
         [
             row[column].cpu().numpy().view(port.dtype).reshape(port.shape(leaf.layout))

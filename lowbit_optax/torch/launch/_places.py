@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
+
+from ...trees import Shaped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Place:
     is_new: bool = False
 
     @classmethod
-    def of(cls, slot: int, array: Any) -> "Place":
+    def of(cls, slot: int, array: Shaped) -> "Place":
         return cls(slot, tuple(array.shape), array.dtype)
 
     @property
@@ -38,5 +39,5 @@ class Place:
         return dataclasses.replace(self, is_new=True)
 
 
-def is_at(array: Any, place: Place) -> bool:
+def is_at(array: object, place: Place) -> bool:
     return isinstance(array, Place) and array.slot == place.slot

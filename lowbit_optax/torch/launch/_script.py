@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ... import fusion
 from ...backends import tiles
@@ -206,5 +207,5 @@ def _defer(op: Op, args: Sequence[Any]) -> Any:
     return op.constant if op.name == "const" else _Deferred(op, args, 1, op.dtype)
 
 
-def _in_frame(word: int, dtype: Any) -> Place:
+def _in_frame(word: int, dtype: DTypeLike) -> Place:
     return Place(FRAME, (), np.dtype(dtype), word * WORD)

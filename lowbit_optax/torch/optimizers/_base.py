@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,12 +12,10 @@ from torch.optim.optimizer import ParamsT
 
 from ...transforms import STABLE_EMBEDDING
 from .._tensors import FLOATS
-from ..launch._host import together
-from ..state._options import OPTIONS, Entry, check_names, named, resolve
+from ..launch import together
+from ..state import OPTIONS, Entry, Group, State, check_names, named, resolve, saved_parts
 from ._embedding import stable_weights
 
-Group = dict[str, Any]
-State = dict[str, Any]
 # torch's choices of how to run a step. Every step here is fused.
 HINTS = ("foreach", "fused")
 MODES = ("capturable", "differentiable")
@@ -27,7 +25,7 @@ _ROUNDING = 1e-12  # A scheduler that ends at zero may miss it by this much.
 class Base(torch.optim.Optimizer):
     """A torch optimizer with this package's options."""
 
-    def __init__(self, params: ParamsT, defaults: dict[str, Any], options: dict[str, Any]) -> None:
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
         self._options = {name: value for name, value in options.items() if name not in HINTS + MODES}
         check_names(self._options, strict=True)
         _check_modes(options)
@@ -171,29 +169,6 @@ class Base(torch.optim.Optimizer):
             groups.append(self.param_groups[number] | self._hyperparameters(theirs))
             self._check_group(groups[-1])
         return groups, states
-
-
-def saved_parts(saved: Mapping[str, Any]) -> tuple[list[Group], Mapping[Any, State]]:
-    """The groups of a state dict, and its states by the keys that the groups list."""
-    groups, states = saved.get("param_groups"), saved.get("state")
-    if not isinstance(groups, list | tuple) or not isinstance(states, Mapping):
-        raise ValueError(f"An optimizer's state dict has 'state' and 'param_groups'. This has {list(saved)[:5]}.")
-    if not all(isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple) for group in groups):
-        raise ValueError("The state dict is damaged: each of its param_groups must be a dict that lists 'params'.")
-    listed = {key for group in groups for key in group["params"]}
-    for key, state in states.items():
-        if key not in listed or not isinstance(state, Mapping):
-            raise ValueError(f"The state dict is damaged: state[{key!r}] is not the state of a parameter in a group.")
-    return list(groups), states
-
-
-@contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Says whose state an error is about."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"The state of {name!r} does not fit. {error}") from None
 
 
 def checked(name: str, value: Any, count: int | None = None) -> tuple[float, ...]:

@@ -12,11 +12,21 @@ _layers: "weakref.WeakSet[StableEmbedding]" = weakref.WeakSet()
 class StableEmbedding(torch.nn.Embedding):
     """A Xavier-uniform embedding, then layer norm. The optimizers here keep its weight's state in 32 bits.
 
-    It takes the arguments of `torch.nn.Embedding`, and its `state_dict` has the keys of bitsandbytes' layer.
+    Its `state_dict` has the keys of bitsandbytes' layer.
+
+    Args:
+        num_embeddings: The number of rows.
+        embedding_dim: The length of each.
+        *args, **kwargs: The other arguments of `torch.nn.Embedding`, such as `padding_idx`.
+
+    Example:
+        >>> import torch, lowbit_optax.torch as lowbit
+        >>> lowbit.StableEmbedding(1000, 64)(torch.arange(3)).shape
+        torch.Size([3, 64])
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, num_embeddings: int, embedding_dim: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__(num_embeddings, embedding_dim, *args, **kwargs)
         self.norm = torch.nn.LayerNorm(self.embedding_dim, device=self.weight.device)
         _layers.add(self)
 

@@ -12,23 +12,35 @@ import jax
 import optax
 import torch
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import ParamsT
 
 from ...formats import choose
 from ...formats.whole import WHOLE
 from ...reports import REASONS, Row, Summary, summary
 from ...transforms import WIDTHS
-from ..launch import _jobs
-from ..launch._host import on_host, together
-from ..peers import _read as _peers
-from ..state import _saved
-from ..state._options import Entry
-from ..state._plan import placed
-from ..state._recipe import Recipe, Store
-from ..state._repeat import Repeat, Stepped, can_repeat
-from ._base import Base, Group, State, checked, evaluate, mark_written, naming
+from .. import launch, peers
+from ..launch import on_host, together
+from ..state import (
+    COUNTS,
+    DITHER,
+    RESIDUAL,
+    STEP,
+    Entry,
+    Group,
+    Recipe,
+    Repeat,
+    State,
+    Stepped,
+    Store,
+    Values,
+    asked_for,
+    can_repeat,
+    naming,
+    placed,
+    read,
+)
+from ._base import Base, checked, evaluate, mark_written
 
-_NAMES = {"count": _saved.STEP, "count_m2": "slow_step", "mu": "exp_avg", "nu": "exp_avg_sq"}
+_NAMES = {"count": STEP, "count_m2": "slow_step", "mu": "exp_avg", "nu": "exp_avg_sq"}
 _SMALL = 2.0**-30  # stands for every hyperparameter that has no bearing on the formats
 _shape_and_type = operator.attrgetter("shape", "dtype")
 
@@ -44,7 +56,10 @@ class Named(Base):
     _names: ClassVar[Mapping[str, str]] = {}
     _elementwise: ClassVar[bool] = True
 
-    def __init__(self, params: ParamsT, defaults: dict[str, Any], options: dict[str, Any]) -> None:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """`arguments` is the `locals()` of a subclass's constructor."""
+        defaults = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
+        params, options = defaults.pop("params"), defaults.pop("options")
         self._imported: dict[torch.Tensor, State] = {}
         self._in_backward: contextlib.ExitStack | None = None
         super().__init__(params, defaults, options)
@@ -144,7 +159,7 @@ class Named(Base):
                 jobs[id(param)] = job
                 if can_repeat(param, job):
                     repeatable[id(param)] = job
-        starts: list[Any] = [*filter(None, [again]), *_jobs.prepare(jobs.values()), *imported.values()]
+        starts: list[Any] = [*filter(None, [again]), *launch.prepare(jobs.values()), *imported.values()]
         mark_written(written)
         for start in starts:
             start()
@@ -160,8 +175,8 @@ class Named(Base):
         entry = self._entries[param]
         exact = store.recipe.store(param, entry.setting._replace(exact=True))
         state = exact.holding(self._values(self._imported.pop(param), param, store), param, entry)
-        _jobs.run([exact.job([param, *state.values(), gradient], numbers)])
-        self.state[param] = store.holding(_saved.read(state, param), param, entry)
+        launch.run([exact.job([param, *state.values(), gradient], numbers)])
+        self.state[param] = store.holding(read(state, param), param, entry)
 
     def _tensors(self, param: torch.Tensor, entry: Entry, store: Store) -> list[torch.Tensor]:
         """The parameter's state: new if it has none, and converted if its group now asks for other formats."""
@@ -171,7 +186,7 @@ class Named(Base):
             state.update(store.initial(param, entry))
         elif state.keys() != store.specs.keys():
             with naming(entry.name):
-                state = self.state[param] = store.holding(_saved.read(state, param), param, entry)
+                state = self.state[param] = store.holding(read(state, param), param, entry)
         tensors = list(map(state.__getitem__, store.specs))
         if list(map(_shape_and_type, tensors)) != store.shapes_and_types:
             for key, spec in store.specs.items():
@@ -226,13 +241,13 @@ class Named(Base):
                         for key, spec in store.specs.items():
                             spec.check(saved[key], repr(key))
                         new[param] = {key: placed(saved[key], param, entry.offload) for key in store.specs}
-                    elif _saved.DITHER in saved:
+                    elif DITHER in saved:
                         values = self._values(saved, param, store)
                         _check_options(saved, store, convert)
                         new[param] = store.holding(values, param, entry)
-                    elif saved := _peers.plain(saved):
+                    elif saved := peers.plain(saved):
                         new[param] = store.holding(self._values(saved, param, store), param, entry)
-                        if _peers.has_codes(saved):
+                        if peers.has_codes(saved):
                             imported[param] = copy.deepcopy(saved)
 
         def install() -> None:
@@ -241,19 +256,19 @@ class Named(Base):
 
         return install
 
-    def _values(self, saved: State, param: torch.Tensor, store: Store) -> _saved.Values:
+    def _values(self, saved: State, param: torch.Tensor, store: Store) -> Values:
         """The values in a saved state, which must have just the moments that `store` keeps."""
-        values = _peers.read(saved, param, store.moments)
-        found = values.keys() - {*_saved.COUNTS, _saved.RESIDUAL}
+        values = peers.read(saved, param, store.moments)
+        found = values.keys() - {*COUNTS, RESIDUAL}
         if found != set(store.moments):
             raise ValueError(f"It has {sorted(found)}, but {type(self).__name__} keeps {sorted(store.moments)}.")
-        if _saved.STEP in store.specs and _saved.STEP not in values:
-            raise ValueError(f"{_saved.STEP!r} is missing.")
+        if STEP in store.specs and STEP not in values:
+            raise ValueError(f"{STEP!r} is missing.")
         return values
 
 
 def _check_options(saved: State, store: Store, convert: bool) -> None:
-    theirs, ours = _saved.asked_for(saved), _saved.asked_for(store.specs)
+    theirs, ours = asked_for(saved), asked_for(store.specs)
     if theirs != ours and not convert:
         raise ValueError(
             f"It has {sorted(theirs - ours)} where this optimizer's options give {sorted(ours - theirs)}. "

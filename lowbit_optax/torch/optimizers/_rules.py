@@ -4,7 +4,7 @@ Each rule takes the options, then the hyperparameters. Those that are numbers ma
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import optax
 import optax.contrib
 import torch
+from jax.typing import ArrayLike
 
 from ... import transforms
+from ...transforms import Options
+from ...trees import PyTree
 from .._tensors import jax_dtype
 
-Hyperparameters = dict[str, Any]
 Transformation: TypeAlias = optax.GradientTransformation
 
 # The factor on Muon's learning rate for a matrix of each shape.
@@ -28,12 +30,12 @@ _MUON_SCALES: dict[str | None, Callable[[int, int], float]] = {
 
 
 def adam(
-    options: Hyperparameters,
+    options: Options,
     *,
-    lr: Any,
-    betas: Any,
-    eps: Any,
-    weight_decay: Any,
+    lr: ArrayLike,
+    betas: Sequence[ArrayLike],
+    eps: ArrayLike,
+    weight_decay: ArrayLike,
     amsgrad: bool,
     maximize: bool,
     decoupled_weight_decay: bool = True,
@@ -44,12 +46,12 @@ def adam(
 
 
 def sgd(
-    options: Hyperparameters,
+    options: Options,
     *,
-    lr: Any,
-    momentum: Any,
-    dampening: Any,
-    weight_decay: Any,
+    lr: ArrayLike,
+    momentum: ArrayLike,
+    dampening: ArrayLike,
+    weight_decay: ArrayLike,
     nesterov: bool,
     maximize: bool,
 ) -> Transformation:
@@ -61,13 +63,13 @@ def sgd(
 
 
 def rmsprop(
-    options: Hyperparameters,
+    options: Options,
     *,
-    lr: Any,
-    alpha: Any,
-    eps: Any,
-    weight_decay: Any,
-    momentum: Any,
+    lr: ArrayLike,
+    alpha: ArrayLike,
+    eps: ArrayLike,
+    weight_decay: ArrayLike,
+    momentum: ArrayLike,
     centered: bool,
     maximize: bool,
 ) -> Transformation:
@@ -77,20 +79,20 @@ def rmsprop(
 
 
 def adagrad(
-    options: Hyperparameters,
+    options: Options,
     *,
-    lr: Any,
-    lr_decay: Any,
-    weight_decay: Any,
+    lr: ArrayLike,
+    lr_decay: ArrayLike,
+    weight_decay: ArrayLike,
     initial_accumulator_value: float,
-    eps: Any,
+    eps: ArrayLike,
     maximize: bool,
 ) -> Transformation:
     if not initial_accumulator_value >= 0:
         raise ValueError(f"initial_accumulator_value must not be negative, not {initial_accumulator_value!r}.")
     summing = optax.scale_by_rss(initial_accumulator_value)
 
-    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(gradients: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         _, state = summing.update(gradients, state)  # Optax adds eps under the root, and torch outside it.
         return jax.tree.map(lambda g, total: g / (jnp.sqrt(total) + eps), gradients, state.sum_of_squares), state
 
@@ -99,14 +101,14 @@ def adagrad(
 
 
 def muon(
-    options: Hyperparameters,
+    options: Options,
     *,
-    lr: Any,
-    weight_decay: Any,
-    momentum: Any,
+    lr: ArrayLike,
+    weight_decay: ArrayLike,
+    momentum: ArrayLike,
     nesterov: bool,
     ns_coefficients: tuple[float, float, float],
-    eps: Any,
+    eps: ArrayLike,
     ns_steps: int,
     adjust_lr_fn: str | None,
 ) -> Transformation:
@@ -117,7 +119,7 @@ def muon(
     # torch's average has no bias correction and Optax's has, so Optax's Muon only orthogonalises here.
     newton_schulz = optax.contrib.scale_by_muon(ns_coefficients, ns_steps, beta=0.0, eps=eps, nesterov=False)
 
-    def orthogonalised(update: jax.Array, _: Any) -> jax.Array:
+    def orthogonalised(update: jax.Array, _: object) -> jax.Array:
         return newton_schulz.update(update, newton_schulz.init(update))[0] * _MUON_SCALES[adjust_lr_fn](*update.shape)
 
     averaging = [optax.scale(1 - momentum), optax.trace(momentum, nesterov)] if _is_on(momentum) else []
@@ -125,41 +127,46 @@ def muon(
     return _complete(options, lr, False, *averaging, *parts)
 
 
-def lion(options: Hyperparameters, *, lr: Any, betas: Any, weight_decay: Any) -> Transformation:
-    return transforms.lion(lr, *betas, weight_decay=weight_decay, **options)
+def lion(options: Options, *, lr: ArrayLike, betas: Sequence[ArrayLike], weight_decay: ArrayLike) -> Transformation:
+    return transforms.lion(lr, betas[0], betas[1], weight_decay=weight_decay, **options)
 
 
-def ademamix(options: Hyperparameters, *, lr: Any, betas: Any, **arguments: Any) -> Transformation:
-    return transforms.ademamix(lr, *betas, **arguments, **options)
+def ademamix(options: Options, *, lr: ArrayLike, betas: Sequence[ArrayLike], **arguments: Any) -> Transformation:
+    return transforms.ademamix(lr, betas[0], betas[1], betas[2], **arguments, **options)
 
 
-def lamb(options: Hyperparameters, *, lr: Any, betas: Any, **arguments: Any) -> Transformation:
-    return transforms.lamb(lr, *betas, **arguments, **options)
+def lamb(options: Options, *, lr: ArrayLike, betas: Sequence[ArrayLike], **arguments: Any) -> Transformation:
+    return transforms.lamb(lr, betas[0], betas[1], **arguments, **options)
 
 
-def lars(options: Hyperparameters, *, lr: Any, **arguments: Any) -> Transformation:
+def lars(options: Options, *, lr: ArrayLike, **arguments: Any) -> Transformation:
     return transforms.lars(lr, **arguments, **options)
 
 
-def anyprecision_adamw(options: Hyperparameters, *, lr: Any, betas: Any, **arguments: Any) -> Transformation:
+def anyprecision_adamw(
+    options: Options, *, lr: ArrayLike, betas: Sequence[ArrayLike], **arguments: Any
+) -> Transformation:
     arguments = {name: jax_dtype(x) if isinstance(x, torch.dtype) else x for name, x in arguments.items()}
-    options = {name: x for name, x in options.items() if name != "bits" and x is not None}
-    return transforms.anyprecision_adamw(lr, *betas, **arguments, **options)
+    arguments |= {name: x for name, x in options.items() if name != "bits" and x is not None}
+    return transforms.anyprecision_adamw(lr, betas[0], betas[1], **arguments)
 
 
-def _complete(options: Hyperparameters, lr: Any, maximize: bool, *parts: Transformation) -> Transformation:
+def _complete(
+    options: Options, lr: ArrayLike | Callable[[jax.Array], ArrayLike], maximize: bool, *parts: Transformation
+) -> Transformation:
     rule = optax.chain(optax.scale(-1) if maximize else optax.identity(), *parts, optax.scale_by_learning_rate(lr))
-    return transforms.quantize(rule, **options | {"weight_rounding": options["weight_rounding"] or "stochastic"})
+    rounded: Options = {**options, "weight_rounding": options["weight_rounding"] or "stochastic"}
+    return transforms.quantize(rule, **rounded)
 
 
-def _is_on(momentum: Any) -> bool:
+def _is_on(momentum: ArrayLike) -> bool:
     return isinstance(momentum, jax.Array) or momentum != 0
 
 
-def _amsgrad(b1: Any, b2: Any, eps: Any) -> Transformation:
+def _amsgrad(b1: ArrayLike, b2: ArrayLike, eps: ArrayLike) -> Transformation:
     """torch takes the maximum before the bias correction, and Optax after, so the correction is applied outside."""
 
-    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(gradients: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         root = jnp.sqrt(1 - b2 ** optax.safe_increment(state.count))
         updates, state = optax.scale_by_amsgrad(b1, b2, eps * root, bias_correction_nu=False).update(gradients, state)
         return optax.tree.scale(root, updates), state

@@ -1,23 +1,21 @@
 """Any Optax transformation as a torch optimizer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import optax
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ... import trees
 from ...reports import Summary, summary
 from ...transforms import holds_quantized, quantize, round_weights
+from .. import launch
 from .._tensors import Spec
-from ..launch import _jobs
-from ..launch._host import on_host, together
-from ..state import _replanned
-from ..state._options import OPTIONS
-from ..state._plan import FlatState, placed
-from ._base import Base, Group, State, checked, evaluate, mark_written, naming
+from ..launch import on_host, together
+from ..state import OPTIONS, FlatState, Group, State, StateTree, placed
+from ._base import Base, checked, evaluate, mark_written
+from ._types import Number, TorchOptions
 
 
 class Optimizer(Base):
@@ -31,7 +29,7 @@ class Optimizer(Base):
         transformation: A whole optimizer, such as `optax.adabelief(1e-3)`. If any of its state is quantized already,
             it is left as it is, and the options that choose formats are refused.
         lr: A factor on its updates, for torch's schedulers to write.
-        **options: As for `AdamW`.
+        **options: Those of `AdamW`.
 
     Example:
         >>> import optax, torch, lowbit_optax.torch as lowbit
@@ -40,12 +38,16 @@ class Optimizer(Base):
     """
 
     def __init__(
-        self, params: ParamsT, transformation: optax.GradientTransformation, lr: Any = 1.0, **options: Any
+        self,
+        params: ParamsT,
+        transformation: optax.GradientTransformation,
+        lr: Number = 1.0,
+        **options: Unpack[TorchOptions],
     ) -> None:
         if not isinstance(transformation, optax.GradientTransformation):
             raise TypeError(f"Expected an Optax transformation such as optax.adam(1e-3), not {transformation!r}.")
         self._transformation = transformation
-        self._known: dict[Any, _Tree] = {}
+        self._known: dict[Any, StateTree] = {}
         super().__init__(params, {"lr": lr}, options)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -89,12 +91,12 @@ class Optimizer(Base):
                     tensors[position] = tensors[position].clone()
             numbers = [*checked("lr", group["lr"]), *map(float, extra.values())]
             routine = tree.plan.routine(tuple(x.dtype for x in gradients), len(numbers), params[0].device, tuple(extra))
-            jobs.append(_jobs.Job.of(routine, tensors + gradients, numbers))
+            jobs.append(launch.Job.of(routine, tensors + gradients, numbers))
             written += [param for param in params if param.grad is not None]
         mark_written(written)
-        _jobs.run(jobs)
+        launch.run(jobs)
 
-    def _store(self, tree: "_Tree", tensors: list[torch.Tensor]) -> None:
+    def _store(self, tree: StateTree, tensors: list[torch.Tensor]) -> None:
         for (owner, key), tensor in zip(tree.places, tensors):
             self.state[owner][key] = tensor
 
@@ -116,7 +118,7 @@ class Optimizer(Base):
 
         return install
 
-    def _tree(self, group: Group, states: dict[torch.Tensor, State]) -> "_Tree | None":
+    def _tree(self, group: Group, states: dict[torch.Tensor, State]) -> StateTree | None:
         """The group's parameters that are trained or have been, if there are any."""
         params = {
             self._entries[param].name: param
@@ -125,7 +127,7 @@ class Optimizer(Base):
         }
         key = tuple((id(param), param.shape, param.dtype, self._entries[param]) for param in params.values())
         if params and key not in self._known:
-            self._known[key] = _Tree(params, self._plan(group, params))
+            self._known[key] = StateTree(params, self._plan(group, params))
         return self._known.get(key)
 
     def _plan(self, group: Group, params: dict[str, torch.Tensor]) -> FlatState:
@@ -157,53 +159,3 @@ class Optimizer(Base):
             )
 
         return FlatState(build([1.0], ""), build, specs)
-
-
-class _Tree:
-    """Which parameter's state holds each array of a group's Optax state.
-
-    Attributes:
-        followed: For each array, the parameter that it belongs to, or None if it is the whole group's.
-        places: For each array, the parameter that holds it and its key there. The first holds the group's.
-    """
-
-    def __init__(self, params: dict[str, torch.Tensor], plan: FlatState) -> None:
-        self.params, self.plan = params, plan
-        self.followed: list[torch.Tensor | None] = []
-        self.places: list[tuple[torch.Tensor, str]] = []
-        for keys, _ in jax.tree.leaves_with_path(plan.structure.unflatten(range(len(plan.specs)))):
-            own = next((key for key in keys if isinstance(key, jax.tree_util.DictKey) and key.key in params), None)
-            self.followed.append(None if own is None else params[own.key])
-            owner = next(iter(params.values())) if own is None else params[own.key]
-            self.places.append((owner, trees.name(tuple(key for key in keys if key is not own))))
-        self._specs: dict[torch.Tensor, dict[str, Spec]] = {param: {} for param in params.values()}
-        for (owner, key), spec in zip(self.places, plan.specs):
-            self._specs[owner][key] = spec
-
-    def replanned(self, states: dict[torch.Tensor, State]) -> list[torch.Tensor] | None:
-        """The arrays converted, if they were saved under the same options in other formats."""
-        saved = {param: states.get(param, {}) for param in self.params.values()}
-        if all(_replanned.formats(saved[param]) == _replanned.formats(specs) for param, specs in self._specs.items()):
-            return None
-        plain = {}
-        for name, param in self.params.items():
-            with naming(name):
-                if not _replanned.has_options_of(self.plan, name, saved[param]):
-                    return None
-                plain[param] = _replanned.decoded(saved[param], param)
-            if plain[param].keys() != self._specs[param].keys() - _replanned.formats(self._specs[param]):
-                return None
-        return _replanned.encoded(self.plan, [plain[owner].get(key) for owner, key in self.places])
-
-    def tensors(self, states: dict[torch.Tensor, State]) -> list[torch.Tensor]:
-        """The arrays of the Optax state, once each parameter's state is seen to have just those."""
-        for name, param in self.params.items():
-            state, specs = states.get(param, {}), self._specs[param]
-            with naming(name):
-                if specs and not state:
-                    raise ValueError("It has none, and its group has. Add what you unfreeze with add_param_group.")
-                for key in sorted(state.keys() ^ specs.keys()):
-                    raise ValueError(f"{key!r} is {'missing' if key in specs else 'not kept by this optimizer'}.")
-                for key, spec in specs.items():
-                    spec.check(state[key], repr(key))
-        return [states[owner][key] for owner, key in self.places]

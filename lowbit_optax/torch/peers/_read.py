@@ -3,7 +3,6 @@
 Every table is the checkpoint's own, so a peer's change of codebook cannot be misread.
 """
 
-import collections
 import functools
 import math
 import numbers
@@ -13,58 +12,12 @@ from typing import Any
 import torch
 
 from .._tensors import whole
-from ..state import _saved
-from ..state._saved import RESIDUAL, STEP, Values
+from ..state import DITHER, RESIDUAL, STEP, Values, residual_unit
+from ..state import read as read_ours
 
 _NON_NEGATIVE = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
-_BITSANDBYTES = "__bnb_optimizer_quant_state__"
 _BITSANDBYTES_BLOCKS = (256, 2048)
-_TORCHAO = {"OptimState8bit": "subclass_8bit", "OptimState4bit": "subclass_4bit", "OptimStateFp8": "subclass_fp8"}
 _LPMM_GROUP, _FLASHOPTIM_GROUP = 128, 32
-
-
-def load(file: Any) -> Any:
-    """Reads a checkpoint onto the CPU with `weights_only=True`, without torchao or lpmm being installed.
-
-    Their files name classes of their own. Inert stand-ins take the place of those, which `load_state_dict` reads.
-
-    Args:
-        file: A path or a file, as for `torch.load`.
-    """
-    stand_ins = [
-        (kind, f"torchao.{package}.{_TORCHAO[kind.__name__]}.{kind.__name__}")
-        for package in ("optim", "prototype.low_bit_optim")
-        for kind in _stand_ins()
-    ]
-    with torch.serialization.safe_globals([*stand_ins, (collections.OrderedDict, "yacs.config.CfgNode")]):
-        return torch.load(file, map_location="cpu", weights_only=True)
-
-
-@functools.cache
-def _stand_ins() -> list[type]:
-    def refuse(cls: type, function: Any, *args: Any, **kwargs: Any) -> None:
-        raise TypeError(f"This {cls.__name__} is only for load_state_dict. Install torchao to compute with it.")
-
-    members = {"__torch_dispatch__": classmethod(refuse), "__repr__": lambda self: type(self).__name__}
-    return [type(name, (torch.Tensor,), members) for name in _TORCHAO]
-
-
-def plain(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A peer's state as whole tensors on the CPU, in plain containers."""
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            value = whole(value)
-            if type(value).__name__ in _TORCHAO:
-                parts = {name: getattr(value, name, None) for name in ("codes", "scale", "qmap")}
-                return convert(parts | {"shape": tuple(value.shape)})
-            return value.detach().cpu()
-        if isinstance(value, Mapping):
-            return {key: convert(item) for key, item in value.items() if item is not None}
-        return list(map(convert, value)) if isinstance(value, list | tuple) else value
-
-    state = convert(state)
-    return {**state.pop(_BITSANDBYTES, {}), **state}
 
 
 def has_codes(state: Any) -> bool:
@@ -81,8 +34,8 @@ def read(state: Mapping[str, Any], weight: torch.Tensor, moments: Sequence[str])
         weight: The parameter.
         moments: The names that the reader expects. bitsandbytes does not say what a lone moment is.
     """
-    if _saved.DITHER in state:
-        return _saved.read(state, weight)
+    if DITHER in state:
+        return read_ours(state, weight)
     shape = tuple(weight.shape)
     try:
         if "state1" in state:
@@ -199,7 +152,7 @@ def _flashoptim_residual(errors: torch.Tensor, weight: torch.Tensor) -> torch.Te
     levels = errors.float()
     if errors.dtype == torch.int16 or not ((levels == levels.round()) & (levels.abs() <= 127)).all():
         levels = errors.view(torch.int16).float() * (127 / 32767)
-    return levels * _saved.residual_unit(whole(weight))
+    return levels * residual_unit(whole(weight))
 
 
 def _floats(name: str, tensor: Any) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """What the options ask for each parameter."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ import jax
 import numpy as np
 import torch
 
-from ...transforms import STABLE_EMBEDDING, Config
+from ...dispatch import Implementation
+from ...transforms import STABLE_EMBEDDING, Config, Label, WeightRounding, Width
 from .._tensors import FLOATS
 
 OPTIONS = tuple(field.name for field in dataclasses.fields(Config))
@@ -25,14 +27,14 @@ _RENAMED = {
 class Setting(NamedTuple):
     """The options for one parameter. `bits` is a width, or pairs of a moment and its width."""
 
-    bits: Any
+    bits: Width | tuple[tuple[str, Width], ...]
     exact: bool
     block_size: int
-    weight_rounding: str | None
-    implementation: str | None
+    weight_rounding: WeightRounding | None
+    implementation: Implementation | None
 
     @property
-    def label(self) -> Any:
+    def label(self) -> Label:
         return dict(self.bits) if isinstance(self.bits, tuple) else self.bits
 
 
@@ -91,16 +93,19 @@ def resolve(
         for name, param in params.items():
             if param.dtype not in FLOATS and param.requires_grad:
                 raise TypeError(f"The parameter {name!r} is {param.dtype}. It must be float32, bfloat16 or float16.")
-            reasons = {
-                "full_precision": param in exact,
-                STABLE_EMBEDDING: param in stable,
-                "min_size": param.numel() < chosen.min_size,
-            }
-            reason = next((reason for reason in reasons if reasons[reason]), "")
+            reason = _overruled_by(param.numel(), chosen.min_size, param in exact, param in stable)
             bits = tuple(sorted(labels[name].items())) if isinstance(labels[name], Mapping) else labels[name]
             setting = Setting(bits, bool(reason), chosen.block_size, chosen.weight_rounding, chosen.implementation)
             entries.setdefault(param, Entry(name, positions[name], setting, chosen.offload, reason))
     return entries
+
+
+@functools.lru_cache(maxsize=4096)
+def _overruled_by(size: int, min_size: int, is_exact: bool, is_stable: bool) -> str:
+    """Why the core would keep such a parameter's state in 32 bits, or ""."""
+    path = STABLE_EMBEDDING if is_stable else "weight"
+    config = Config(full_precision=is_exact, min_size=min_size)
+    return config.requests({path: jax.ShapeDtypeStruct((size,), np.float32)}, {path: size})[path].overruled_by
 
 
 def _labels(bits: Any, params: dict[str, torch.Tensor], has_names: bool) -> dict[str, Any]:

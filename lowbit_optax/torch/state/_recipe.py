@@ -18,10 +18,10 @@ from ...formats import EXACT
 from ...formats.whole import WHOLE
 from ...transforms import dequantize, import_state, read_moments
 from .._tensors import Spec, jax_dtype, local, split_axes, to_jax, to_torch, whole
-from ..launch._host import on_host
-from ..launch._jobs import Job
+from ..launch import Job, on_host
+from ._flat import FlatState
 from ._options import Entry, Setting
-from ._plan import FlatState, placed
+from ._placement import placed
 from ._saved import DITHER, RESIDUAL, STEP, Values, moment_keys, residual_from_float
 
 _PATH = "weight"
@@ -51,7 +51,7 @@ class Recipe:
         return _store(self, setting, param.shape, param.dtype)
 
     def steps_shards(self, setting: Setting) -> bool:
-        widths = setting.label.values() if isinstance(setting.bits, tuple) else [setting.bits]
+        widths = [width for _, width in setting.bits] if isinstance(setting.bits, tuple) else [setting.bits]
         return self.elementwise and (setting.exact or WHOLE.keys().isdisjoint(widths))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._tensors import local
-from ..launch._jobs import ByAddress, Job
+from ..launch import ByAddress, Job
 from ._recipe import Recipe
 
 _gradient, _shape, _dtype = map(operator.attrgetter, ("grad", "shape", "dtype"))

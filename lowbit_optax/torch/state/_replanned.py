@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,15 +11,15 @@ import torch
 
 from ...transforms import Storage, import_state, is_quantized, read_moments
 from .._tensors import to_jax, to_torch, whole
-from ..launch._host import on_host
+from ..launch import on_host
 from . import _saved
-from ._plan import FlatState
+from ._flat import FlatState
 
 # Where the QuantizedState is, the moment, its storage, and which of several arrays this is.
 _SCALES = re.compile(r"(.*?)scales/(.+?)/(v1 format=(?:.* over=.*|[^/]*))(?:/(\d+))?")
 
 
-def formats(keys: Any) -> set[str]:
+def formats(keys: Iterable[str]) -> set[str]:
     return set(filter(_SCALES.fullmatch, keys))
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ...blocks import Layout
 from ...formats import EXACT
 from ...transforms import Config, Moment, Storage, decode
 from .._tensors import Spec, jax_dtype, to_jax, to_torch, whole
-from ..launch._host import on_host
+from ..launch import on_host
 
 DITHER, STEP, RESIDUAL = "dither_step", "step", "residual"
 COUNTS = (DITHER, STEP, "slow_step")
@@ -28,7 +28,7 @@ def moment_keys(name: str, storage: Storage) -> Iterator[str]:
     return itertools.chain([key], (f"{key} scales{i}" for i in itertools.count()))
 
 
-def asked_for(keys: Any) -> set[str]:
+def asked_for(keys: Iterable[str]) -> set[str]:
     """The options that the keys of a state show, apart from the formats that the decay rates chose."""
     return {re.sub(r" (format|over)=\S+", "", key) for key in keys if not _SCALES.search(key) and key not in COUNTS}
 

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 import optax
 import torch
-from torch.distributed import tensor as distributed
+from numpy.typing import ArrayLike
 
 from ... import fusion
 from ...transforms import step
-from .._tensors import Spec, jax_dtype, split_like, to_jax, to_torch, whole
-from ..launch._host import on_host
-from ..launch._jobs import Routine
+from .._tensors import Spec, jax_dtype, to_jax, to_torch, whole
+from ..launch import Routine, on_host
+from ._placement import filled, placed
 
 # From the traced hyperparameters and the kind of device, to a transformation.
 Build = Callable[[Sequence[jax.Array], str], optax.GradientTransformation]
@@ -43,13 +43,15 @@ class FlatState:
         self._fills = [_fill(graph, value) for value in graph.outputs]
         self._routines: dict[Any, Routine] = {}
 
-        def varying(weights: Any) -> list[Any]:
+        def varying(weights: dict[str, jax.Array]) -> list[jax.Array]:
             leaves = jax.tree.leaves(tx.init(weights))
             return [_unwrapped(leaf) for leaf, fill in zip(leaves, self._fills) if fill is None]
 
         self._varying = jax.jit(varying)
 
-    def initial(self, weights: Mapping[str, torch.Tensor], owners: Sequence[torch.Tensor], offload: bool) -> list[Any]:
+    def initial(
+        self, weights: Mapping[str, torch.Tensor], owners: Sequence[torch.Tensor], offload: bool
+    ) -> list[torch.Tensor]:
         """The first state, each array beside its owner. torch fills those that are constant, so JAX holds none."""
         computed: list[torch.Tensor] = []
         if any(fill is None for fill in self._fills):
@@ -57,7 +59,7 @@ class FlatState:
                 arrays = self._varying({name: to_jax(whole(x.detach()).cpu()) for name, x in weights.items()})
                 computed = list(map(to_torch, arrays))
         return [
-            placed(computed.pop(0), owner, offload) if fill is None else _filled(spec, fill, owner, offload)
+            placed(computed.pop(0), owner, offload) if fill is None else filled(spec, fill, owner, offload)
             for spec, fill, owner in zip(self.specs, self._fills, owners)
         ]
 
@@ -78,7 +80,9 @@ class FlatState:
             self._routines[key] = Routine(function, written + read, len(written), numbers, device, in_triton)
         return self._routines[key]
 
-    def _step(self, tx: Any, arrays: list[jax.Array], extra: dict[str, Any]) -> list[jax.Array]:
+    def _step(
+        self, tx: optax.GradientTransformation, arrays: list[jax.Array], extra: dict[str, jax.Array]
+    ) -> list[jax.Array]:
         count = len(self.weights)
         weights = dict(zip(self.weights, arrays))
         state = self.structure.unflatten(
@@ -94,19 +98,7 @@ class FlatState:
         return [jax.numpy.asarray(array, old.dtype) for old, array in zip(arrays, new)]
 
 
-def placed(tensor: torch.Tensor, owner: torch.Tensor, offload: bool) -> torch.Tensor:
-    """A copy of `tensor` where the state of the parameter `owner` lives."""
-    tensor = tensor.detach()
-    if isinstance(tensor, distributed.DTensor) and _splits(owner) != _splits(tensor):
-        tensor = whole(tensor)
-    if not isinstance(tensor, distributed.DTensor):
-        tensor = split_like(tensor, owner)
-    if offload and not owner.is_cpu:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
-    return tensor.to(owner.device, copy=True, memory_format=torch.contiguous_format)
-
-
-def _fill(graph: fusion.Graph, value: int) -> Any:
+def _fill(graph: fusion.Graph, value: int) -> ArrayLike | None:
     """The constant that fills an array of state, if there is one and it is the same number in torch's type."""
     while (node := graph.producer(value)) and node.name in ("copy", "copy_p"):
         value = node.inputs[0]
@@ -114,24 +106,9 @@ def _fill(graph: fusion.Graph, value: int) -> Any:
     return None if fill and jax.dtypes.issubdtype(graph.avals[value].dtype, np.unsignedinteger) else fill
 
 
-def _splits(tensor: torch.Tensor) -> Any:
-    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, distributed.DTensor) else None
-
-
-def _filled(spec: Spec, fill: Any, owner: torch.Tensor, offload: bool) -> torch.Tensor:
-    value = np.asarray(fill).astype(spec.in_jax).item()
-    if isinstance(owner, distributed.DTensor) and len(spec.shape) == owner.ndim:
-        mesh, placements = _splits(owner)
-        tensor = distributed.full(spec.shape, value, dtype=spec.dtype, device_mesh=mesh, placements=placements)
-        return tensor.to(owner.device)
-    if offload and not owner.is_cpu:
-        return torch.full(spec.shape, value, dtype=spec.dtype, device="cpu", pin_memory=True)
-    return torch.full(spec.shape, value, dtype=spec.dtype, device=owner.device)
-
-
-def _is_key(array: Any) -> bool:
+def _is_key(array: object) -> bool:
     return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _unwrapped(array: Any) -> Any:
+def _unwrapped(array: jax.Array) -> jax.Array:
     return jax.random.key_data(array) if _is_key(array) else array
