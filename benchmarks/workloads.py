@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import itertools
 import re
 import string
 import sysconfig
@@ -65,10 +66,10 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int, length: int):
+    def __init__(self, width: int, length: int, layers: int = 2):
         super().__init__()
         self.embed, self.position = nn.Embedding(VOCABULARY, width), nn.Embedding(length, width)
-        self.blocks = nn.Sequential(Block(width), Block(width))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
         for weight in self.parameters():
             if weight.ndim == 2:
@@ -90,6 +91,29 @@ def pretraining(batch: int, length: int, width: int) -> Workload:
         return next_token_loss(model(tokens[:, :-1]), tokens)
 
     return Workload(lambda: Transformer(width, length), loss)
+
+
+@functools.cache
+def installed_source(size: int) -> torch.Tensor:
+    """So many bytes of the Python files that are installed, in a fixed order. torch and JAX alone have 100M."""
+    folders = dict.fromkeys(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
+    text = bytearray()
+    for file in (file for folder in folders for file in sorted(Path(folder).rglob("*.py"))):
+        text += file.read_bytes()
+        if len(text) >= size:
+            return torch.frombuffer(text, dtype=torch.uint8)[:size]
+    raise ValueError(f"Only {len(text):,} bytes of Python are installed, and the run needs {size:,}.")
+
+
+def byte_pretraining(batch: int, length: int, width: int, layers: int, size: int) -> Workload:
+    """A transformer from scratch on installed source code, a byte to a token, with products in bfloat16."""
+
+    def loss(model, rng, validation):
+        tokens = windows(installed_source(size), rng, validation, batch, length + 1).to(model.head.weight.device).long()
+        with torch.autocast(tokens.device.type, torch.bfloat16):
+            return next_token_loss(model(tokens[:, :-1]), tokens)
+
+    return Workload(lambda: Transformer(width, length, layers), loss)
 
 
 @functools.cache
@@ -186,3 +210,21 @@ def glyph_recognition(batch: int) -> Workload:
         return F.cross_entropy(model(images + 0.15 * torch.randn(images.shape, generator=rng)), rows % len(GLYPHS))
 
     return Workload(convolutional_network, loss)
+
+
+def autoencoder() -> nn.Module:
+    sizes = [256, 128, 32, 128, 256]
+    layers = [layer for pair in itertools.pairwise(sizes) for layer in (nn.Linear(*pair), nn.Tanh())]
+    return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+def glyph_compression() -> Workload:
+    """An autoencoder on all the glyphs at every step. With no noise to average, momentum is there for speed alone.
+
+    The loss is on the same glyphs, so it measures the optimizer and says nothing of generalisation.
+    """
+
+    def loss(model, rng, validation):
+        return 100 * F.mse_loss(model(glyph_images()), glyph_images().flatten(1))
+
+    return Workload(autoencoder, loss)

@@ -14,6 +14,13 @@ from ._state import SHARED, Moment, Storage
 from ._survey import like_gradients
 
 
+def check_transformation(tx: object, usage: str) -> None:
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(
+            f"{usage}, where tx is an Optax transformation such as optax.adam(1e-3), not a {type(tx).__name__}."
+        )
+
+
 def check_gradients(moments: Mapping[str, list[Moment]], grads: PyTree, params: PyTree, in_shard_map: bool) -> None:
     gradients = trees.by_name(grads)
     weights = {} if params is None else trees.by_name(like_gradients(params))
@@ -74,6 +81,8 @@ def _contradiction(storage: Storage, role: Role, places: Mapping[str, str]) -> s
         return "it is part of a difference under a root"
     if role.signed and not role.forgets:
         return "it is no average, so its rounding errors would pile up"
+    if storage.feeds_back and not role.linear:
+        return "the result is not linear in it, so what rounding takes cannot be made up for"
     if storage.over and places[storage.over] not in role.bounds:
         return f"it can outgrow the root of {storage.over!r}, by which it is divided"
     if role.signed and storage.format not in signed_formats(role.decay or 0):

@@ -12,7 +12,8 @@ from ..formats import EXACT
 from ..roles import Role, find_roles
 from ..trees import PyTree
 from ._checks import check_gradients, check_roles, check_storage
-from ._idle import store_changes
+from ._feedback import Rerun, fed_back
+from ._idle import dither_step, store_changes
 from ._moments import Parameter, at_rest
 from ._options import Config
 from ._state import Moment, QuantizedState, read_groups, read_moments, write_moments
@@ -33,6 +34,31 @@ def update_moments(
 
     `is_adjustable` says that decay rates which are not plain numbers may have risen since the formats were chosen.
     """
+    parameters, old = load_moments(options, grads, state, params, use_kernels)
+    groups = [list(parameter.moments) for parameter in parameters]
+    (updates, new), roles, rerun = _run(
+        inner, groups, grads, trees.with_leaves(state.inner, old.values()), params, extra
+    )
+    new = trees.with_leaves(new, map(keep_type, old.values(), jax.tree.leaves(new)))
+    values = trees.by_name(new)
+    stored, losses = [], []
+    for parameter in parameters:
+        if is_adjustable and any(roles[m.place].decay is None for m in parameter.moments if m.storage.over):
+            parameter.expect_any_decay()
+        step = dither_step(parameter, old, roles, state.dither_step)
+        group = store_changes(parameter, old, values, roles, step)
+        check_roles(group, roles)
+        stored += [moment.holding(at_rest(array, options.offload) for array in moment.arrays) for moment in group]
+        losses += parameter.losses(values, step)
+    if rerun:
+        updates = fed_back(rerun, old, losses, {place: role.decay for place, role in roles.items()})
+    return updates, write_moments(state, new, stored)
+
+
+def load_moments(
+    options: Config, grads: PyTree, state: QuantizedState, params: PyTree, use_kernels: bool = True
+) -> tuple[list[Parameter], dict[str, jax.Array]]:
+    """Checks that the arguments belong together. Returns what is stored, and the wrapped state in float32, by path."""
     moments, gradients = read_moments(state), trees.by_name(grads)
     in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
     check_gradients(moments, grads, params, in_shard_map)
@@ -41,20 +67,10 @@ def update_moments(
 
     groups = read_groups(state) if use_kernels else []
     parameters = [Parameter(group, options, _shard(group, gradients) if in_shard_map else None) for group in groups]
-    old = trees.by_name(state.inner)
+    values = trees.by_name(state.inner)
     for parameter in parameters:
-        old |= parameter.load()
-    (updates, new), roles = _run(inner, groups, grads, trees.with_leaves(state.inner, old.values()), params, extra)
-    new = trees.with_leaves(new, map(_keep_type, old.values(), jax.tree.leaves(new)))
-    values = trees.by_name(new)
-    stored = []
-    for parameter in parameters:
-        if is_adjustable and any(roles[m.place].decay is None for m in parameter.moments if m.storage.over):
-            parameter.expect_any_decay()
-        group = store_changes(parameter, old, values, roles, state.dither_step)
-        check_roles(group, roles)
-        stored += [moment.holding(at_rest(array, options.offload) for array in moment.arrays) for moment in group]
-    return updates, write_moments(state, new, stored)
+        values |= parameter.load()
+    return parameters, values
 
 
 def _run(
@@ -64,15 +80,19 @@ def _run(
     state: PyTree,
     params: PyTree,
     extra: dict[str, Any],
-) -> tuple[Any, dict[str, Role]]:
-    """The updates, the new float32 state, and its roles in this very update if any of it is quantized."""
+) -> tuple[PyTree, dict[str, Role], Rerun | None]:
+    """The updates, the new float32 state, and its roles in this very update if any of it is quantized.
+
+    Last comes the means to run the update again, if a format needs that.
+    """
     moments = [moment for group in groups for moment in group]
     if all(moment.storage.format == EXACT.name for moment in moments):
-        return inner.update(widen(grads), state, widen(params), **extra), {}
+        return inner.update(widen(grads), state, widen(params), **extra), {}, None
     update = read_update(inner, grads, state, params, extra)
     starts: dict[str, float | None] = {place: 0.0 for place, x in trees.by_name(state).items() if may_be_moment(x)}
     starts |= {moment.place: None if moment.storage.why == "weights" else 0.0 for moment in moments}
-    return update.run(), find_roles(update, starts)
+    rerun = Rerun(update) if any(moment.storage.feeds_back for moment in moments) else None
+    return rerun.result if rerun else update.run(), find_roles(update, starts), rerun
 
 
 def _shard(group: list[Moment], gradients: dict[str, jax.Array]) -> tuple[int, ...] | None:
@@ -82,7 +102,7 @@ def _shard(group: list[Moment], gradients: dict[str, jax.Array]) -> tuple[int, .
     return shape if has_its_shape or not storage.at else None
 
 
-def _keep_type(old: Any, new: Any) -> Any:
+def keep_type(old: Any, new: Any) -> Any:
     """A float64 gradient or hyperparameter must not change the type of the state."""
     are_floats = all(jnp.issubdtype(jax.typeof(x).dtype, jnp.floating) for x in (old, new))
     return jnp.asarray(new, jax.typeof(old).dtype) if are_floats else new
