@@ -14,7 +14,7 @@ from ..transforms import dequantize, followers, import_state
 from ..trees import PyTree
 from . import peers
 from ._tensors import to_jax, whole
-from .state import COUNTS, RESIDUAL, STEP, Group, State, Values, naming, saved_parts
+from .state import STEP, Group, State, naming, saved_parts
 
 # The fields of Optax's states that each of torch's names may mean.
 _FIELDS = {
@@ -61,11 +61,15 @@ def state_to_jax(
     fields = {field for field, _ in places.values()}
     lone = [name for name, meanings in _FIELDS.items() if fields == {meanings[0]}][:1]
 
-    values: dict[str, Values] = {}
+    values: dict[str, dict[str, torch.Tensor]] = {}
+    step = 0
     for name, state, group in _states(state_dict, weights):
         with naming(name):
-            values[name] = _as_in_optax(peers.read(peers.plain(state), weights[name], lone), group)
-    moments = {moment for found in values.values() for moment in found} - {*COUNTS, RESIDUAL}
+            found = peers.read(state, weights[name], lone)
+        steps = found.counts.get(STEP, 1)
+        values[name] = _as_in_optax({moment: read(...) for moment, read in found.moments.items()}, steps, group)
+        step = max(step, steps)
+    moments = {moment for found in values.values() for moment in found}
     chosen = {moment: next(filter(fields.__contains__, _FIELDS.get(moment, ())), None) for moment in moments}
     if values and set(chosen.values()) != fields:
         raise ValueError(f"The state dict has {sorted(moments)}, but tx keeps {sorted(fields)}.")
@@ -77,7 +81,6 @@ def state_to_jax(
         by_name |= {name: jnp.zeros(weights[name].shape, np.float32) for name in weights.keys() - values.keys()}
         by_path = trees.by_name(convert({name: by_name[name] for name in weights}))
         arrays |= {place: by_path[path] for place, (kept, path) in places.items() if kept == field}
-    step = max((int(found.get(STEP, 0)) for found in values.values()), default=0)
     for place in arrays.keys() - places.keys():
         if place.rpartition("/")[2].startswith("count"):
             arrays[place] = jnp.full_like(arrays[place], step)
@@ -95,17 +98,17 @@ def _states(state_dict: Mapping[str, Any], weights: dict[str, torch.Tensor]) -> 
     for name, (key, group) in zip(names, keys, strict=True):
         if name not in weights:
             raise ValueError(f"The state dict has the parameter {name!r}, which named_parameters lacks.")
-        if peers.plain(states.get(key, {})):
-            yield name, states[key], group
+        if state := peers.plain({part: x for part, x in states.get(key, {}).items() if peers.is_read(part)}):
+            yield name, state, group
 
 
-def _as_in_optax(values: Values, group: Group) -> Values:
+def _as_in_optax(moments: dict[str, torch.Tensor], steps: int, group: Group) -> dict[str, torch.Tensor]:
     """Two of Optax's moments are in other units than torch's."""
-    if "max_exp_avg_sq" in values and int(values.get(STEP, 0)):
-        values["max_exp_avg_sq"] = values["max_exp_avg_sq"] / (1 - float(group["betas"][1]) ** int(values[STEP]))
-    if "square_avg" in values and "momentum_buffer" in values:
-        values["momentum_buffer"] = values["momentum_buffer"] * -float(group["lr"])
-    return values
+    if "max_exp_avg_sq" in moments and steps:
+        moments["max_exp_avg_sq"] = moments["max_exp_avg_sq"] / (1 - float(group["betas"][1]) ** steps)
+    if "square_avg" in moments and "momentum_buffer" in moments:
+        moments["momentum_buffer"] = moments["momentum_buffer"] * -float(group["lr"])
+    return moments
 
 
 def _places(state: PyTree, params: PyTree) -> dict[str, tuple[str, str]]:

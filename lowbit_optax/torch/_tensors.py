@@ -1,6 +1,7 @@
 """Types and arrays across the border between torch and JAX, and the pieces of a DTensor."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parameter import is_lazy
 
 from ..trees import Shaped
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # the types of weight whose state is quantized
+DOUBLES = (torch.float64, torch.complex128)
 # torch has no collectives for these, so their bits are kept in other types. Bytes make the last axis twice as long.
 _KEPT_AS = {torch.uint16: torch.uint8, torch.uint32: torch.int32}
 
@@ -26,18 +29,25 @@ class Spec(NamedTuple):
     @classmethod
     def of(cls, array: torch.Tensor | Shaped) -> "Spec":
         if isinstance(array, torch.Tensor):
-            return cls(tuple(array.shape), array.dtype, jax_dtype(array.dtype))
+            return cls.of_type(array.shape, array.dtype)
         dtype = _KEPT_AS.get(_torch_dtype(array.dtype), _torch_dtype(array.dtype))
         return cls(_viewed(array.shape, array.dtype, dtype), dtype, array.dtype)
+
+    @classmethod
+    def of_type(cls, shape: Sequence[int], dtype: torch.dtype) -> "Spec":
+        return cls(tuple(shape), dtype, jax_dtype(dtype))
 
     @property
     def struct(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(_viewed(self.shape, self.dtype, self.in_jax), self.in_jax)
 
+    def fits(self, tensor: object) -> bool:
+        return isinstance(tensor, torch.Tensor) and tensor.shape == self.shape and tensor.dtype == self.dtype
+
     def check(self, tensor: object, what: str) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise ValueError(f"{what} is a {type(tensor).__name__}, not a tensor.")
-        if tensor.shape != self.shape or tensor.dtype != self.dtype:
+        if not self.fits(tensor):
             raise ValueError(f"{what} is {tensor.dtype} {tuple(tensor.shape)}, but must be {self.dtype} {self.shape}.")
 
 
@@ -76,9 +86,36 @@ def made_current(device: torch.device) -> torch.cuda.device:
     return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
+def real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as pairs of real numbers, which is how torch.optim steps it."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def real_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
+
+
+def shape_so_far(param: torch.Tensor) -> tuple[int, ...]:
+    """A lazy module's parameter has no shape before the first forward pass."""
+    return (0,) if is_lazy(param) else tuple(param.shape)
+
+
+def is_flattened(param: torch.Tensor) -> bool:
+    """Whether FSDP1 manages it, as a slice of a flat tensor."""
+    return getattr(param, "_fsdp_flattened", False)
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This process's part of a tensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def from_local(part: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """The reverse of `local`, for a tensor that is shaped and split as `like` is."""
+    if not isinstance(like, DTensor):
+        return part
+    stride = torch.empty(like.shape, device="meta").stride()
+    return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=stride)
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,8 +3,8 @@
 from ._accumulate import accumulate, accumulator_of
 from ._checks import check_transformation
 from ._convert import dequantize, import_state
-from ._moments import decode
-from ._options import STABLE_EMBEDDING, WIDTHS, Bits, Config, Label, Options, RoundingOptions, WeightRounding, Width, by_path
+from ._moments import decode, encode
+from ._options import STABLE_EMBEDDING, WIDTHS, Bits, Config, Label, Options, Request, RoundingOptions, WeightRounding, Width, by_path
 from ._quantize import quantize
 from ._rounding import RoundWeightsState, residual_unit, round_weights
 from ._shardings import state_shardings
@@ -41,6 +41,7 @@ __all__ = [
     "Moment",
     "Options",
     "QuantizedState",
+    "Request",
     "RoundWeightsState",
     "RoundingOptions",
     "Storage",
@@ -59,6 +60,7 @@ __all__ = [
     "check_transformation",
     "decode",
     "dequantize",
+    "encode",
     "followers",
     "holds_quantized",
     "import_state",

@@ -7,7 +7,7 @@ torch = pytest.importorskip("torch")
 
 from lowbit_optax.blocks import UnsupportedError  # noqa: E402
 from lowbit_optax.torch.launch import _jobs  # noqa: E402
-from lowbit_optax.torch.state import _recipe  # noqa: E402
+from lowbit_optax.torch.state import _accumulator, _recipe  # noqa: E402
 
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"))
 _interpreter = [
@@ -16,8 +16,7 @@ _interpreter = [
 ]
 TRITON = pytest.param("cpu in Triton", marks=_interpreter)
 SLOW_TRITON = pytest.param("cpu in Triton", marks=[*_interpreter, pytest.mark.slow])
-_stores = functools.cache(lambda route: functools.cache(_store))
-_store = _recipe._store.__wrapped__
+_cache = functools.cache(lambda route, function: functools.cache(function.__wrapped__))
 
 
 @pytest.fixture
@@ -30,11 +29,12 @@ def take_route(monkeypatch):
     def take(route):
         monkeypatch.undo()
         if " " in route:
-            monkeypatch.setattr(_recipe, "_store", _stores(route))
+            monkeypatch.setattr(_recipe, "_store", _cache(route, _recipe._store))
+            monkeypatch.setattr(_accumulator, "_kernels", _cache(route, _accumulator._kernels))
         if route.endswith("through DLPack"):
             monkeypatch.setattr(_jobs, "InPlace", refuse)
         if route.endswith("in Triton"):
-            monkeypatch.setitem(_recipe._TRITON_ON, None, ("cpu",))
+            monkeypatch.setitem(_recipe.TRITON_ON, None, ("cpu",))
         return route.split()[0]
 
     return take

@@ -9,7 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import fusion
 from ...backends import is_out_of_memory
-from .._tensors import Spec, made_current, to_jax, to_torch
+from .._tensors import DOUBLES, Spec, made_current, to_jax, to_torch
+from ._host import precision
 
 _IN_FLIGHT = 2**27  # bytes of results, past which they are copied back before more are made
 _ALIGNMENT = {"cpu": 64, "cuda": 256}  # XLA's, and Mosaic GPU's
@@ -29,13 +30,14 @@ class ThroughDLPack:
             lambda x, numbers: fusion.Executor(graph, plan, [*x, *numbers, *graph.captured.values()]).run()
         )
         self._specs, self._written, self._device = specs, written, device
+        self._number = np.float64 if any(spec.dtype in DOUBLES for spec in specs) else np.float32
         self._state = range(len(specs) - written, written)  # between the weights and their gradients
 
     def __call__(self, tensors: Sequence[Sequence[torch.Tensor]], numbers: Sequence[Sequence[float]]) -> None:
         """Runs once for each row of `tensors`, all of them contiguous and on the device."""
         most = max(_IN_FLIGHT // max(sum(tensor.nbytes for tensor in tensors[0][: self._written]), 1), 1)
         # DLPack orders its work against the current stream of the current device.
-        with made_current(self._device):
+        with made_current(self._device), precision(self._specs):
             for first in range(0, len(tensors), most):
                 self._batch(tensors[first : first + most], numbers[first : first + most])
 
@@ -48,7 +50,9 @@ class ThroughDLPack:
         ]
 
         def compute() -> list[list[jax.Array]]:
-            return jax.block_until_ready([self._run(row, np.asarray(x, np.float32)) for row, x in zip(arrays, numbers)])
+            return jax.block_until_ready(
+                [self._run(row, np.asarray(x, self._number)) for row, x in zip(arrays, numbers)]
+            )
 
         try:
             results = compute()

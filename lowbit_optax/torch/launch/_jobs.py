@@ -14,10 +14,10 @@ from torch.distributed.tensor import DTensor
 
 from ... import fusion
 from ...blocks import UnsupportedError
-from .._tensors import Spec, split_like, whole
+from .._tensors import DOUBLES, Spec, split_like, whole
 from ._batch import Batch
 from ._dlpack import ThroughDLPack
-from ._host import on_host, open_for
+from ._host import on_host, open_for, precision
 from ._in_place import InPlace
 from ._script import Script
 
@@ -40,12 +40,16 @@ class Routine:
         device: torch.device,
         in_triton: bool,
     ) -> None:
+        is_double = any(spec.dtype in DOUBLES for spec in specs)
+        if is_double:  # No kernel takes 64 bits, and XLA on the host needs no plugin.
+            device, in_triton = torch.device("cpu"), False
         self.specs, self.written, self.device = specs, written, device
 
         @on_host()
         def scheduled() -> tuple[fusion.Graph, fusion.Schedule]:
-            floats = [jax.ShapeDtypeStruct((), np.float32)] * numbers
-            graph, _, _ = fusion.trace(function)([spec.struct for spec in specs], floats)
+            floats = [jax.ShapeDtypeStruct((), np.float64 if is_double else np.float32)] * numbers
+            with precision(specs):
+                graph, _, _ = fusion.trace(function)([spec.struct for spec in specs], floats)
             return graph, fusion.schedule(graph, fusion.Memory(spare=frozenset(graph.inputs), in_kernels=True))
 
         if in_triton:
@@ -54,7 +58,7 @@ class Routine:
                 return
         open_for(device)  # before the trace that is kept, which may hold arrays
         graph, plan = scheduled()
-        if device.type == "cpu":
+        if device.type == "cpu" and not is_double:
             with contextlib.suppress(UnsupportedError):
                 self.runner = InPlace(graph, plan, numbers)
                 return

@@ -1,7 +1,9 @@
 """The optimizer classes."""
 
+from ._arguments import parsed
 from ._base import Base
 from ._embedding import StableEmbedding
+from ._named import Named
 from ._namesakes import SGD, Adagrad, Adam, AdamW, Muon, RMSprop
 from ._others import LAMB, LARS, AdEMAMix, AnyPrecisionAdamW, Lion
 from ._types import Number, TorchOptions
@@ -19,9 +21,11 @@ __all__ = [
     "Base",
     "Lion",
     "Muon",
+    "Named",
     "Number",
     "Optimizer",
     "RMSprop",
     "StableEmbedding",
     "TorchOptions",
+    "parsed",
 ]

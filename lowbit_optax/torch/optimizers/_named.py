@@ -1,104 +1,131 @@
 """The optimizers that have names. As in torch, each parameter has a state and a count of its own."""
 
+import collections
 import contextlib
-import copy
 import functools
-import itertools
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
-import jax
-import optax
 import torch
-from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
-from ...formats import choose
-from ...formats.whole import WHOLE
-from ...reports import REASONS, Row, Summary, summary
-from ...transforms import WIDTHS
+from ...reports import REASONS, Row, Summary
 from .. import launch, peers
-from ..launch import on_host, together
+from .._tensors import is_flattened
+from ..launch import together
 from ..state import (
-    COUNTS,
+    BY_TYPE,
     DITHER,
-    RESIDUAL,
-    STEP,
-    Entry,
     Group,
     Recipe,
     Repeat,
     State,
     Stepped,
-    Store,
     Values,
-    asked_for,
     can_repeat,
+    can_step_rows,
+    copied,
+    first_dither_step,
+    named,
     naming,
-    placed,
-    read,
+    shown,
+    step_rows,
 )
-from ._base import Base, checked, evaluate, mark_written
+from ._arguments import number
+from ._backward import Accumulators, InBackward
+from ._base import Base, States, evaluate, mark_written
+from ._member import Member, own_part
+from ._recipes import Algorithm
 
-_NAMES = {"count": STEP, "count_m2": "slow_step", "mu": "exp_avg", "nu": "exp_avg_sq"}
-_SMALL = 2.0**-30  # stands for every hyperparameter that has no bearing on the formats
-_shape_and_type = operator.attrgetter("shape", "dtype")
+_REASONS = REASONS | {
+    BY_TYPE: "complex and float64 weights are not quantized",
+    "": "its shards have no room for a block",
+}
 
 
 class Named(Base):
-    """An optimizer whose rule is a function from its hyperparameters to an Optax transformation."""
+    """An optimizer whose rule is a function from its hyperparameters to an Optax transformation.
 
-    _rule: ClassVar[Callable[..., optax.GradientTransformation]]
-    # The hyperparameters that may change at any step without a compilation, and those of them that are decay rates.
-    _numbers: ClassVar[tuple[str, ...]] = ("lr", "betas", "eps", "weight_decay")
-    _decays: ClassVar[tuple[str, ...]] = ("betas",)
-    _beta_count: ClassVar[int] = 2
-    _names: ClassVar[Mapping[str, str]] = {}
-    _elementwise: ClassVar[bool] = True
+    Attributes:
+        grad_norm: While gradients are accumulated during backward, their norm at the last step, before any clipping.
+    """
+
+    _algorithm: ClassVar[Algorithm]
+    _starts_at_once: ClassVar[bool] = False  # whether the namesake has state for a parameter before its first step
+    _in_backward: InBackward | None = None
+    _accumulators: Accumulators | None = None
+    grad_norm: torch.Tensor | None = None
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """`arguments` is the `locals()` of a subclass's constructor."""
         defaults = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
         params, options = defaults.pop("params"), defaults.pop("options")
-        self._imported: dict[torch.Tensor, State] = {}
-        self._in_backward: contextlib.ExitStack | None = None
+        self._repeats: dict[int, Repeat] = {}  # by the `id` of a step's first parameter
         super().__init__(params, defaults, options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._refresh()
+        with torch.no_grad():
+            stepped = {x.param: self._entry_for(x, x.saved) for x in self._members() if self.state.get(x.param)}
+        return super().__getstate__() | {"state": collections.defaultdict(dict, self.state | stepped)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._imported = {}
-        self._repeats: dict[int, Repeat] = {}  # by the `id` of a step's first parameter
-        self.__dict__.setdefault("_in_backward", None)
-
-    def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
-        if self._in_backward:
-            self._hook(len(self.param_groups) - 1, self._in_backward)
+        self._repeats = {}
+        for param in (param for group in self.param_groups for param in group["params"] if param in self.state):
+            self.state[param] = self._others(self.state[param]) | shown(self._own(self.state[param]), param)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient. Returns what `closure` does."""
         loss = evaluate(closure)
         self._refresh()
-        self._step((group, group["params"]) for group in self.param_groups)
+        if self._accumulators:
+            self._step_accumulated(self._accumulators)
+        else:
+            self._step((group, group["params"]) for group in self.param_groups)
         return loss
 
-    def step_in_backward(self) -> contextlib.ExitStack:
-        """From now on, steps each parameter as soon as `backward` has its gradient, and frees that gradient.
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch. It also drops what `step_in_backward` has accumulated."""
+        super().zero_grad(set_to_none)
+        if self._accumulators:
+            self._accumulators.clear()
 
-        Every backward pass is then a step, so gradients cannot be accumulated, clipped by their global norm or scaled
-        by `GradScaler`. `step()` finds nothing left to do, and may stay in the loop for a scheduler's sake.
+    def step_in_backward(
+        self, *, accumulate: bool = False, max_grad_norm: float | None = None, bits: Literal[8, 16] | None = None
+    ) -> contextlib.ExitStack:
+        """From now on, takes each gradient as soon as `backward` has it, and frees it.
+
+        With no arguments, every backward pass steps the weights, and `step()` finds nothing left to do. Otherwise each
+        gradient is added to a compact accumulator, and `step()` steps from those and empties them. `GradScaler` and
+        `clip_grad_norm_` see no gradients in either case.
+
+        Args:
+            accumulate: Whether to sum the gradients of all backward passes until `step()`.
+            max_grad_norm: The norm that `step()` clips all the sums to. It implies `accumulate`.
+            bits: The width of the accumulators, by default 16.
 
         Returns:
             An object whose `close()` goes back to ordinary steps. It is also a context manager.
         """
         if self._in_backward:
             raise RuntimeError("This optimizer already steps during backward.")
-        with contextlib.ExitStack() as hooks:
-            for number in range(len(self.param_groups)):
-                self._hook(number, hooks)
-            hooks.callback(setattr, self, "_in_backward", None)
-            self._in_backward = hooks.pop_all()
-        return self._in_backward
+        if max_grad_norm is not None and not number("max_grad_norm", max_grad_norm) > 0:
+            raise ValueError("max_grad_norm must be above zero. None does not clip.")
+        accumulate = accumulate or max_grad_norm is not None
+        if bits not in (None, 8, 16) or (bits and not accumulate):
+            raise ValueError(f"bits is the accumulators' width, 8 or 16, and needs accumulate=True. It is {bits!r}.")
+        self._refresh()
+        hooks = InBackward(self._take_gradient)
+        with contextlib.ExitStack() as unless_all_hook:
+            unless_all_hook.push(hooks)
+            hooks.hook(self.param_groups)
+            unless_all_hook.pop_all()
+        hooks.callback(self._leave_backward)
+        self._in_backward = hooks
+        if accumulate:
+            self._accumulators = Accumulators(bits or 16, None if max_grad_norm is None else float(max_grad_norm))
+        return hooks
 
     @together()
     def summary(self) -> Summary:
@@ -106,116 +133,179 @@ class Named(Base):
         self._refresh()
         rows: list[Row] = []
         weights = 0
-        for group in self.param_groups:
-            recipe, _ = self._recipe(group)
-            for param in filter(lambda param: param.requires_grad, dict.fromkeys(group["params"])):
-                entry = self._entries[param]
-                plan = recipe.store(param, entry.setting).plan
-                part = summary(plan.structure.unflatten(spec.struct for spec in plan.specs))
-                reason = REASONS.get(entry.reason, "its shards have no room for a block")
-                rows += [
-                    row._replace(path=entry.name, reason=reason if row.reason == "full_precision" else row.reason)
-                    for row in part.rows
-                ]
-                weights += part.weights
+        for member in filter(lambda member: member.param.requires_grad, self._members()):
+            part, reason = member.store.flat.summary(), member.entry.reason(member.param)
+            for row in part.rows:
+                is_overruled = row.reason == "full_precision" or reason == BY_TYPE
+                rows.append(
+                    row._replace(path=member.entry.name, reason=_REASONS[reason] if is_overruled else row.reason)
+                )
+            weights += member.param.numel() if reason == BY_TYPE else part.weights
         return Summary(tuple(rows), weights)
-
-    def _hook(self, number: int, hooks: contextlib.ExitStack) -> None:
-        def step(param: torch.Tensor) -> None:
-            if param not in self._entries:
-                self._resolve()
-            self._step([(self.param_groups[number], [param])])
-            param.grad = None
-
-        is_distributed = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
-        for param in dict.fromkeys(self.param_groups[number]["params"]):
-            if param.requires_grad and is_distributed and not isinstance(param, DTensor):
-                raise RuntimeError("Under DDP a step during backward would come before gradients are averaged.")
-            if param.requires_grad:
-                hooks.enter_context(param.register_post_accumulate_grad_hook(step))
 
     @torch.compiler.disable
     @torch.no_grad()
     @together()
     def _step(self, work: Iterable[tuple[Group, Sequence[torch.Tensor]]]) -> None:
-        """Everything is checked and compiled before anything is written."""
-        groups = [Stepped(*self._recipe(group), [x for x in params if x.grad is not None]) for group, params in work]
+        """Everything is checked before anything is written."""
+        launch.check_process()
+        work = [(group, [x for x in params if x.grad is not None]) for group, params in work]
+        groups = [Stepped(*self._recipe(group), params) for group, params in work]
         if not (written := [param for group in groups for param in group.params]):
             return
         repeat = self._repeats.pop(id(written[0]), None)
         again = repeat.prepare(groups, self.state) if repeat else None
+        covered = repeat.covered if repeat and again else frozenset()
         # By identity, so that a parameter that is listed twice is stepped once.
-        jobs, imported, repeatable = {}, {}, {}
-        for recipe, numbers, params in groups:
-            for param in params:
-                if (repeat and again and id(param) in repeat.covered) or not param.numel():
-                    continue
-                entry, gradient = self._entries[param], self._gradient(param)
-                store = recipe.store(param, entry.setting)
-                job = store.job([param, *self._tensors(param, entry, store), gradient], numbers)
-                if param in self._imported:
-                    imported[id(param)] = functools.partial(self._step_imported, param, gradient, store, numbers)
-                    continue
-                jobs[id(param)] = job
-                if can_repeat(param, job):
-                    repeatable[id(param)] = job
-        starts: list[Any] = [*filter(None, [again]), *launch.prepare(jobs.values()), *imported.values()]
+        planned = {
+            id(param): (param, self._plan(param, group, recipe, numbers))
+            for (group, _), (recipe, numbers, params) in zip(work, groups)
+            for param in (params if len(covered) < len(written) else ())
+            if id(param) not in covered and param.numel()
+        }
+        jobs = {key: (param, job) for key, (param, job) in planned.items() if isinstance(job, launch.Job)}
+        starts = [*filter(None, [again]), *launch.prepare(job for _, job in jobs.values())]
+        starts += [start for _, start in planned.values() if callable(start)]
         mark_written(written)
         for start in starts:
             start()
+        repeatable = {key: job for key, (param, job) in jobs.items() if can_repeat(param, job)}
         if repeat and again and not repeatable:
             self._repeats[id(written[0])] = repeat
         elif repeatable and not again:
-            self._repeats[id(written[0])] = Repeat(groups, repeatable, self.state)
+            self._repeats[id(written[0])] = Repeat(groups, repeatable, self.state, self._own)
 
-    def _step_imported(
-        self, param: torch.Tensor, gradient: torch.Tensor, store: Store, numbers: Sequence[float]
-    ) -> None:
-        """Takes the first step from the peer's own codes. Rounding them to ours first would add its error to theirs."""
-        entry = self._entries[param]
-        exact = store.recipe.store(param, entry.setting._replace(exact=True))
-        state = exact.holding(self._values(self._imported.pop(param), param, store), param, entry)
-        launch.run([exact.job([param, *state.values(), gradient], numbers)])
-        self.state[param] = store.holding(read(state, param), param, entry)
+    def _plan(
+        self, param: torch.Tensor, group: Group, recipe: Recipe, numbers: Sequence[float]
+    ) -> launch.Job | Callable[[], None]:
+        """The parameter's step: a job that can share a launch, or a function that takes it alone."""
+        gradient = self._gradient(param, may_be_sparse=self._algorithm.takes_sparse)
+        member, state = self._member(param, recipe), self.state[param]
+        self._check_param(param, member.entry.name, is_flat=member.entry.axes != param.ndim)
+        with naming(member.entry.name):
+            held = member.prepare(state)
+        if isinstance(held, Values):
+            if "betas" in self._arguments and member.is_unsettled(held, state, group["betas"]):
+                return functools.partial(member.step_in_float32, state, gradient, numbers)
+            return functools.partial(member.step_from, held, state, gradient, numbers)
+        tensors = [param, *held, gradient]
+        if not gradient.is_sparse:
+            return member.store.job(tensors, numbers)
+        if not (group["weight_decay"] or group.get("momentum")) and can_step_rows(member.store, tensors):
+            return functools.partial(step_rows, member.store, tensors, numbers)
+        return lambda: launch.run([member.store.job([param, *held, gradient.to_dense()], numbers)])
 
-    def _tensors(self, param: torch.Tensor, entry: Entry, store: Store) -> list[torch.Tensor]:
-        """The parameter's state: new if it has none, and converted if its group now asks for other formats."""
-        state = self.state[param]
-        if not state:
-            self._imported.pop(param, None)
-            state.update(store.initial(param, entry))
-        elif state.keys() != store.specs.keys():
-            with naming(entry.name):
-                state = self.state[param] = store.holding(read(state, param), param, entry)
-        tensors = list(map(state.__getitem__, store.specs))
-        if list(map(_shape_and_type, tensors)) != store.shapes_and_types:
-            for key, spec in store.specs.items():
-                spec.check(state[key], f"The state {key!r} of {entry.name!r}")
-        return tensors
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _take_gradient(self, group: Group, param: torch.Tensor) -> None:
+        if param not in self._roster:
+            self._refresh()
+        if self._accumulators:
+            gradient, entry = self._gradient(param, may_be_sparse=self._algorithm.takes_sparse), self._roster[param]
+            dither_step = self.state.get(param, {}).get(DITHER, first_dither_step(entry))
+            self._accumulators.add(param, gradient, entry, torch.as_tensor(dither_step, dtype=torch.int32))
+        else:
+            self._step([(group, [param])])
+        param.grad = None
 
-    def _resolve(self) -> None:
-        super()._resolve()
-        self._repeats = {}
+    @torch.compiler.disable
+    @torch.no_grad()
+    @together()
+    def _step_accumulated(self, accumulators: Accumulators) -> None:
+        groups = {param: group for group in self.param_groups for param in group["params"]}
+        for param, group in groups.items():
+            if param.grad is not None:  # It was set by hand, or the parameter has no hook.
+                self._take_gradient(group, param)
+        for group in self.param_groups:
+            self._recipe(group)  # so that a bad hyperparameter is refused before any sum is spent
+        self.grad_norm = accumulators.norm()
+        for batch in accumulators.batches(self.grad_norm):
+            for param in batch:
+                param.grad = batch[param]
+            if len(batch) == 1:
+                self._step([(groups[param], [param]) for param in batch])
+            else:
+                self._step((group, group["params"]) for group in self.param_groups)
+            while batch:
+                batch.popitem()[0].grad = None
+
+    def _leave_backward(self) -> None:
+        accumulators, self._in_backward, self._accumulators = self._accumulators, None, None
+        if accumulators:
+            with torch.no_grad():
+                accumulators.release()
+
+    def _saved(self, dequantize: bool) -> States:
+        has_started = any(self.state.values())
+        states = {}
+        for member in self._members():
+            is_due = has_started if not dequantize else self._starts_at_once
+            if not (self.state.get(member.param) or (is_due and member.param.requires_grad)):
+                continue
+            # FSDP1 cuts each array of a state dict as it cuts the weights, which would cut through blocks.
+            if dequantize or is_flattened(member.param):
+                states[member.param] = self._entry_for(
+                    member, functools.partial(member.dequantized, for_torch=dequantize)
+                )
+            else:
+                states[member.param] = self._entry_for(member, member.saved)
+        return states
+
+    def _loaded(self, groups: list[Group], states: States, convert: bool) -> States:
+        # A lazy parameter has no shape to check its state against until its first step.
+        loaded: States = {param: copied(saved, param) for param, saved in states.items() if is_lazy(param)}
+        for member in filter(lambda member: member.param in states, self._members(groups)):
+            saved = states[member.param]
+            own = {key: x for key, x in saved.items() if peers.is_read(key)}
+            with naming(member.entry.name):
+                state = member.loaded(own, convert or (self.converts_options and DITHER in own))
+            if state := copied({key: x for key, x in saved.items() if key not in own}, member.param) | state:
+                loaded[member.param] = state
+        return loaded
+
+    def _entry_for(self, member: Member, convert: Callable[[State], State]) -> State:
+        state = self.state.get(member.param, {})
+        with naming(member.entry.name):
+            return self._others(state) | convert(self._own(state))
+
+    def _own(self, state: State) -> State:
+        return own_part(state, self._algorithm.moments.values())
+
+    def _others(self, state: State) -> State:
+        own = self._own(state)
+        return {key: value for key, value in state.items() if key not in own}
+
+    def _members(self, groups: list[Group] | None = None) -> Iterator[Member]:
+        for group in groups or self.param_groups:
+            recipe, _ = self._recipe(group)
+            yield from (self._member(param, recipe) for param in dict.fromkeys(group["params"]) if not is_lazy(param))
+
+    def _member(self, param: torch.Tensor, recipe: Recipe) -> Member:
+        return Member(param, self._roster[param], recipe, self._algorithm.moments.values(), type(self).__name__)
+
+    def _recipe(self, group: Group) -> tuple[Recipe, list[float]]:
+        return self._algorithm.recipe(group, self._arguments)
+
+    def _refresh(self) -> bool:
+        if has_changed := super()._refresh():
+            self._repeats = {}
+            if self._in_backward:
+                self._in_backward.hook(self.param_groups)
+        return has_changed
 
     def _check_group(self, group: Group) -> None:
         self._recipe(group)
+        for name, param in next(named([group])).items():
+            if not is_lazy(param):
+                self._check_param(param, name, is_flat=False)
 
-    def _recipe(self, group: Group) -> tuple[Recipe, list[float]]:
-        """What is fixed about the group's rule, and the numbers that are not."""
-        numbers: dict[str, tuple[float, ...]] = {}
-        kind: Any = type(self)
-        fixed = []
-        for name in self._arguments:
-            value = group[name]
-            if name in self._numbers and not (name == "momentum" and value == 0):  # No momentum needs no state.
-                numbers[name] = checked(name, value, self._beta_count if name == "betas" else None)
-            else:
-                fixed.append((name, tuple(value) if isinstance(value, list) else value))
-        planned = tuple(
-            (name, tuple(_like(x) if name in self._decays else _SMALL for x in values))
-            for name, values in numbers.items()
-        )
-        return _recipe(kind, tuple(fixed), planned), [x for values in numbers.values() for x in values]
+    def _check_param(self, param: torch.Tensor, name: str, *, is_flat: bool) -> None:
+        """`is_flat` says that it has taken the place of parameters of another shape."""
+        if not self._algorithm.elementwise and (is_flat or is_flattened(param)):
+            raise ValueError(
+                f"{type(self).__name__} needs whole parameters, but {name!r} is a flat slice, as FSDP1 and DeepSpeed "
+                "make. Use FSDP2."
+            )
 
     def _hyperparameters(self, saved: Group) -> Group:
         taken = super()._hyperparameters(saved)
@@ -228,73 +318,3 @@ class Named(Base):
     def _from_betas(self, betas: Sequence[float]) -> Group:
         """The hyperparameters that bitsandbytes keeps as `betas`, for an optimizer that has no betas."""
         raise ValueError(f"The state dict has betas, so it is from another rule than this {type(self).__name__}.")
-
-    def _read(self, groups: list[Group], states: dict[torch.Tensor, State], convert: bool) -> Callable[[], None]:
-        new, imported = {}, {}
-        for group in groups:
-            recipe, _ = self._recipe(group)
-            for param in filter(states.__contains__, dict.fromkeys(group["params"])):
-                entry, saved = self._entries[param], states[param]
-                store = recipe.store(param, entry.setting)
-                with naming(entry.name):
-                    if saved.keys() == store.specs.keys():
-                        for key, spec in store.specs.items():
-                            spec.check(saved[key], repr(key))
-                        new[param] = {key: placed(saved[key], param, entry.offload) for key in store.specs}
-                    elif DITHER in saved:
-                        values = self._values(saved, param, store)
-                        _check_options(saved, store, convert)
-                        new[param] = store.holding(values, param, entry)
-                    elif saved := peers.plain(saved):
-                        new[param] = store.holding(self._values(saved, param, store), param, entry)
-                        if peers.has_codes(saved):
-                            imported[param] = copy.deepcopy(saved)
-
-        def install() -> None:
-            self.state.update(new)
-            self._imported = imported
-
-        return install
-
-    def _values(self, saved: State, param: torch.Tensor, store: Store) -> Values:
-        """The values in a saved state, which must have just the moments that `store` keeps."""
-        values = peers.read(saved, param, store.moments)
-        found = values.keys() - {*COUNTS, RESIDUAL}
-        if found != set(store.moments):
-            raise ValueError(f"It has {sorted(found)}, but {type(self).__name__} keeps {sorted(store.moments)}.")
-        if STEP in store.specs and STEP not in values:
-            raise ValueError(f"{STEP!r} is missing.")
-        return values
-
-
-def _check_options(saved: State, store: Store, convert: bool) -> None:
-    theirs, ours = asked_for(saved), asked_for(store.specs)
-    if theirs != ours and not convert:
-        raise ValueError(
-            f"It has {sorted(theirs - ours)} where this optimizer's options give {sorted(ours - theirs)}. "
-            "To convert it, use load_state_dict(state_dict, convert=True)."
-        )
-
-
-_decays: dict[Any, float] = {}
-
-
-@functools.lru_cache(maxsize=256)
-def _like(decay: float) -> float:
-    """The first decay rate seen that gets the same formats as `decay`, so that a schedule of rates shares one plan."""
-    cases = itertools.product([width for width in WIDTHS if width not in WHOLE], (False, True), (False, True))
-    formats = tuple(choose(width, signed=signed, decay=decay, paired=paired).name for width, signed, paired in cases)
-    return _decays.setdefault((formats, decay == 0, decay >= 1), decay)
-
-
-@functools.cache
-def _recipe(kind: Any, fixed: tuple[Any, ...], planned: tuple[tuple[str, tuple[float, ...]], ...]) -> Recipe:
-    def build(numbers: Sequence[Any] | jax.Array, options: dict[str, Any]) -> optax.GradientTransformation:
-        stream = iter(numbers)
-        given = {name: tuple(next(stream) for _ in values) for name, values in planned}
-        return kind._rule(options, **dict(fixed), **{name: x if name == "betas" else x[0] for name, x in given.items()})
-
-    numbers = [x for _, values in planned for x in values]
-    with on_host():
-        build(numbers, {"bits": 8, "weight_rounding": None})  # so that the rule refuses bad arguments now
-    return Recipe(build, numbers, {**_NAMES, **kind._names}, kind._elementwise)

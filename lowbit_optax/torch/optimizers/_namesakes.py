@@ -1,13 +1,15 @@
 """The classes that torch.optim has too, with its arguments and defaults."""
 
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, Literal, Unpack
+from collections.abc import Sequence
+from typing import Literal, Unpack
 
+import torch
 from torch.optim.optimizer import ParamsT
 
 from ..state import Group
 from . import _rules
 from ._named import Named
+from ._recipes import ADAMS_MOMENTS, Algorithm
 from ._types import Number, TorchOptions
 
 
@@ -31,8 +33,7 @@ class Adam(Named):
         >>> optimizer = lowbit.Adam(model.named_parameters(), lr=3e-4, bits=4)
     """
 
-    _rule = staticmethod(_rules.adam)
-    _names: ClassVar[Mapping[str, str]] = {"nu_max": "max_exp_avg_sq"}
+    _algorithm = Algorithm(_rules.adam, {**ADAMS_MOMENTS, "nu_max": "max_exp_avg_sq"})
 
     def __init__(
         self,
@@ -78,8 +79,7 @@ class AdamW(Named):
         >>> optimizer = lowbit.AdamW(model.named_parameters(), lr=3e-4, bits=4, full_precision="bias")
     """
 
-    _rule = staticmethod(_rules.adam)
-    _names = Adam._names
+    _algorithm = Adam._algorithm
 
     def __init__(
         self,
@@ -115,10 +115,13 @@ class SGD(Named):
         >>> optimizer = lowbit.SGD(model.named_parameters(), lr=0.1, momentum=0.9)
     """
 
-    _rule = staticmethod(_rules.sgd)
-    _numbers = ("lr", "momentum", "dampening", "weight_decay")
-    _decays = ("momentum",)
-    _names: ClassVar[Mapping[str, str]] = {"trace": "momentum_buffer"}
+    _algorithm = Algorithm(
+        _rules.sgd,
+        {"trace": "momentum_buffer"},
+        numbers=("lr", "momentum", "dampening", "weight_decay"),
+        decays=("momentum",),
+        takes_sparse=True,
+    )
 
     def __init__(
         self,
@@ -140,7 +143,7 @@ class SGD(Named):
             raise ValueError("nesterov=True needs a momentum, and no dampening.")
 
     def _from_betas(self, betas: Sequence[float]) -> Group:
-        return dict(zip(("momentum", "dampening"), betas))
+        return {"momentum": betas[0], "dampening": 0, "nesterov": False}  # Its kernels ignore the last two.
 
 
 class RMSprop(Named):
@@ -163,10 +166,12 @@ class RMSprop(Named):
         >>> optimizer = lowbit.RMSprop(model.named_parameters(), lr=1e-3, momentum=0.9)
     """
 
-    _rule = staticmethod(_rules.rmsprop)
-    _numbers = ("lr", "alpha", "eps", "weight_decay", "momentum")
-    _decays = ("alpha", "momentum")
-    _names: ClassVar[Mapping[str, str]] = {"nu": "square_avg", "mu": "grad_avg", "trace": "momentum_buffer"}
+    _algorithm = Algorithm(
+        _rules.rmsprop,
+        {"nu": "square_avg", "mu": "grad_avg", "trace": "momentum_buffer"},
+        numbers=("lr", "alpha", "eps", "weight_decay", "momentum"),
+        decays=("alpha", "momentum"),
+    )
 
     def __init__(
         self,
@@ -184,7 +189,7 @@ class RMSprop(Named):
         super().__init__(locals())
 
     def _from_betas(self, betas: Sequence[float]) -> Group:
-        return {"alpha": betas[0]}
+        return {"alpha": betas[0], "momentum": 0, "centered": False}  # Its kernels ignore the momentum.
 
 
 class Adagrad(Named):
@@ -206,10 +211,14 @@ class Adagrad(Named):
         >>> optimizer = lowbit.Adagrad(model.named_parameters(), lr=0.1)
     """
 
-    _rule = staticmethod(_rules.adagrad)
-    _numbers = ("lr", "lr_decay", "weight_decay", "eps")
-    _decays = ()
-    _names: ClassVar[Mapping[str, str]] = {"sum_of_squares": "sum"}
+    _algorithm = Algorithm(
+        _rules.adagrad,
+        {"sum_of_squares": "sum"},
+        numbers=("lr", "lr_decay", "weight_decay", "eps"),
+        decays=(),
+        takes_sparse=True,
+    )
+    _starts_at_once = True
 
     def __init__(
         self,
@@ -250,11 +259,13 @@ class Muon(Named):
         >>> optimizer = lowbit.Muon(model.named_parameters(), lr=0.02)
     """
 
-    _rule = staticmethod(_rules.muon)
-    _numbers = ("lr", "weight_decay", "momentum", "eps")
-    _decays = ("momentum",)
-    _names = SGD._names
-    _elementwise = False
+    _algorithm = Algorithm(
+        _rules.muon,
+        {"trace": "momentum_buffer"},
+        numbers=("lr", "weight_decay", "momentum", "eps"),
+        decays=("momentum",),
+        elementwise=False,
+    )
 
     def __init__(
         self,
@@ -271,8 +282,11 @@ class Muon(Named):
     ) -> None:
         super().__init__(locals())
 
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        for name, param in zip(group.get("param_names", range(len(group["params"]))), group["params"]):
-            if param.ndim != 2:
-                raise ValueError(f"Muon takes matrices only, but the parameter {name!r} is {tuple(param.shape)}.")
+    def _check_param(self, param: torch.Tensor, name: str, *, is_flat: bool) -> None:
+        super()._check_param(param, name, is_flat=is_flat)
+        if param.ndim != 2:
+            raise ValueError(
+                f"Muon only supports 2D parameters, so it takes matrices only, but {name!r} is {tuple(param.shape)}."
+            )
+        if param.is_complex():
+            raise RuntimeError(f"Muon does not support complex parameters, such as {name!r}.")

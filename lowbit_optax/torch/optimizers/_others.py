@@ -1,7 +1,6 @@
 """The classes that torch.optim lacks."""
 
-from collections.abc import Mapping
-from typing import ClassVar, Unpack
+from typing import Unpack
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -9,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 from ..state import Group
 from . import _rules
 from ._named import Named
+from ._recipes import ADAMS_MOMENTS, Algorithm
 from ._types import AnyPrecisionOptions, Number, TorchOptions
 
 
@@ -28,7 +28,7 @@ class Lion(Named):
         >>> optimizer = lowbit.Lion(model.named_parameters(), lr=1e-4, weight_decay=0.1)
     """
 
-    _rule = staticmethod(_rules.lion)
+    _algorithm = Algorithm(_rules.lion, {"mu": "exp_avg"})
 
     def __init__(
         self,
@@ -61,10 +61,12 @@ class AdEMAMix(Named):
         >>> optimizer = lowbit.AdEMAMix(model.named_parameters(), t_alpha=1000, t_beta3=1000)
     """
 
-    _rule = staticmethod(_rules.ademamix)
-    _numbers = (*Named._numbers, "alpha")
-    _beta_count = 3
-    _names: ClassVar[Mapping[str, str]] = {"m1": "exp_avg", "m2": "exp_avg_slow"}
+    _algorithm = Algorithm(
+        _rules.ademamix,
+        {"m1": "exp_avg", "m2": "exp_avg_slow", "nu": "exp_avg_sq"},
+        numbers=(*Algorithm.numbers, "alpha"),
+        betas=3,
+    )
 
     def __init__(
         self,
@@ -98,8 +100,7 @@ class LAMB(Named):
         >>> optimizer = lowbit.LAMB(model.named_parameters(), lr=1e-2, weight_decay=0.01)
     """
 
-    _rule = staticmethod(_rules.lamb)
-    _elementwise = False
+    _algorithm = Algorithm(_rules.lamb, ADAMS_MOMENTS, elementwise=False)
 
     def __init__(
         self,
@@ -132,10 +133,13 @@ class LARS(Named):
         >>> optimizer = lowbit.LARS(model.named_parameters(), lr=1.0, weight_decay=1e-4)
     """
 
-    _rule = staticmethod(_rules.lars)
-    _numbers = ("lr", "momentum", "weight_decay", "trust_coefficient", "eps")
-    _decays = ("momentum",)
-    _elementwise = False
+    _algorithm = Algorithm(
+        _rules.lars,
+        {"trace": "trace"},
+        numbers=("lr", "momentum", "weight_decay", "trust_coefficient", "eps"),
+        decays=("momentum",),
+        elementwise=False,
+    )
 
     def __init__(
         self,
@@ -173,7 +177,7 @@ class AnyPrecisionAdamW(Named):
         >>> optimizer = lowbit.AnyPrecisionAdamW(model.named_parameters(), momentum_dtype=torch.bfloat16)
     """
 
-    _rule = staticmethod(_rules.anyprecision_adamw)
+    _algorithm = Algorithm(_rules.anyprecision_adamw, ADAMS_MOMENTS)
 
     def __init__(
         self,
@@ -191,6 +195,6 @@ class AnyPrecisionAdamW(Named):
         super().__init__(locals())
 
     def _check_group(self, group: Group) -> None:
-        if "bits" in group or "bits" in self._options:
+        if "bits" in group or "bits" in self._roster.options:
             raise TypeError("AnyPrecisionAdamW takes momentum_dtype and variance_dtype in place of bits.")
         super()._check_group(group)

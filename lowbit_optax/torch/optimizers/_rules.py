@@ -75,7 +75,8 @@ def rmsprop(
 ) -> Transformation:
     scaling = (optax.scale_by_stddev if centered else optax.scale_by_rms)(alpha, eps, eps_in_sqrt=False)
     averaging = optax.trace(momentum) if _is_on(momentum) else optax.identity()
-    return _complete(options, lr, maximize, optax.add_decayed_weights(weight_decay), scaling, averaging)
+    # A schedule keeps the count that torch's state has.
+    return _complete(options, lambda _: lr, maximize, optax.add_decayed_weights(weight_decay), scaling, averaging)
 
 
 def adagrad(
@@ -113,7 +114,9 @@ def muon(
     adjust_lr_fn: str | None,
 ) -> Transformation:
     if adjust_lr_fn not in _MUON_SCALES:
-        raise ValueError(f"adjust_lr_fn must be one of {list(_MUON_SCALES)}, not {adjust_lr_fn!r}.")
+        raise ValueError(
+            f"Adjust learning rate function {adjust_lr_fn} is not supported. adjust_lr_fn takes {list(_MUON_SCALES)}."
+        )
     if len(ns_coefficients) != 3:
         raise ValueError(f"ns_coefficients must be 3 numbers, not {ns_coefficients!r}.")
     # torch's average has no bias correction and Optax's has, so Optax's Muon only orthogonalises here.

@@ -1,6 +1,18 @@
 """Other libraries' files."""
 
 from ._files import load, plain
-from ._read import has_codes, read
+from ._flashoptim import UNRECORDED, flashoptim_hyperparameters, is_flashoptim
+from ._read import COMPENSATION, has_codes, is_read, other_rule, read
 
-__all__ = ["has_codes", "load", "plain", "read"]
+__all__ = [
+    "COMPENSATION",
+    "UNRECORDED",
+    "flashoptim_hyperparameters",
+    "has_codes",
+    "is_flashoptim",
+    "is_read",
+    "load",
+    "other_rule",
+    "plain",
+    "read",
+]

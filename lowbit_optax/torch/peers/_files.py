@@ -10,7 +10,7 @@ from torch.types import FileLike
 
 from .._tensors import whole
 
-_BITSANDBYTES = "__bnb_optimizer_quant_state__"
+BITSANDBYTES = "__bnb_optimizer_quant_state__"
 _TORCHAO = {"OptimState8bit": "subclass_8bit", "OptimState4bit": "subclass_4bit", "OptimStateFp8": "subclass_fp8"}
 
 
@@ -61,4 +61,4 @@ def plain(state: Mapping[str, Any]) -> dict[str, Any]:
         return list(map(convert, value)) if isinstance(value, list | tuple) else value
 
     state = convert(state)
-    return {**state.pop(_BITSANDBYTES, {}), **state}
+    return {**state.pop(BITSANDBYTES, {}), **state}

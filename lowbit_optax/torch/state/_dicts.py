@@ -18,8 +18,8 @@ def saved_parts(saved: Mapping[str, Any]) -> tuple[list[Group], Mapping[Any, Sta
         raise ValueError("The state dict is damaged: each of its param_groups must be a dict that lists 'params'.")
     listed = {key for group in groups for key in group["params"]}
     for key, state in states.items():
-        if key not in listed or not isinstance(state, Mapping):
-            raise ValueError(f"The state dict is damaged: state[{key!r}] is not the state of a parameter in a group.")
+        if key in listed and not isinstance(state, Mapping):
+            raise ValueError(f"The state dict is damaged: state[{key!r}] is a {type(state).__name__}, not a dict.")
     return list(groups), states
 
 

@@ -4,19 +4,21 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
 from numpy.typing import ArrayLike
 
 from ... import fusion
+from ...reports import Summary, summary
 from ...transforms import step
-from .._tensors import Spec, jax_dtype, to_jax, to_torch, whole
-from ..launch import Routine, on_host
+from .._tensors import Spec, to_jax, to_torch, whole
+from ..launch import Routine, on_host, precision
 from ._placement import filled, placed
 
 # From the traced hyperparameters and the kind of device, to a transformation.
-Build = Callable[[Sequence[jax.Array], str], optax.GradientTransformation]
+Build = Callable[[Sequence[jax.typing.ArrayLike], str], optax.GradientTransformation]
 
 
 class FlatState:
@@ -26,6 +28,7 @@ class FlatState:
         tx: The transformation with plain numbers for hyperparameters, from which the formats are chosen.
         specs: The state's arrays.
         structure: The tree that they make.
+        positions: That tree, with each array's position in its place.
     """
 
     def __init__(
@@ -36,10 +39,11 @@ class FlatState:
         triton_on: Collection[str] = (),
     ) -> None:
         self.tx, self.build, self.weights, self._triton_on = tx, build, dict(weights), triton_on
-        with on_host():
+        with on_host(), precision(weights.values()):
             graph, _, self.structure = fusion.trace(tx.init)({name: spec.struct for name, spec in weights.items()})
             self._types = [graph.avals[value] for value in graph.outputs]
             self.specs = [Spec.of(jax.eval_shape(_unwrapped, aval) if _is_key(aval) else aval) for aval in self._types]
+        self.positions = self.structure.unflatten(range(len(self.specs)))
         self._fills = [_fill(graph, value) for value in graph.outputs]
         self._routines: dict[Any, Routine] = {}
 
@@ -50,18 +54,21 @@ class FlatState:
         self._varying = jax.jit(varying)
 
     def initial(
-        self, weights: Mapping[str, torch.Tensor], owners: Sequence[torch.Tensor], offload: bool
+        self, weights: Mapping[str, torch.Tensor], owners: Sequence[torch.Tensor], offloads: Sequence[bool]
     ) -> list[torch.Tensor]:
         """The first state, each array beside its owner. torch fills those that are constant, so JAX holds none."""
         computed: list[torch.Tensor] = []
         if any(fill is None for fill in self._fills):
-            with on_host():
+            with on_host(), precision(self.specs):
                 arrays = self._varying({name: to_jax(whole(x.detach()).cpu()) for name, x in weights.items()})
                 computed = list(map(to_torch, arrays))
         return [
             placed(computed.pop(0), owner, offload) if fill is None else filled(spec, fill, owner, offload)
-            for spec, fill, owner in zip(self.specs, self._fills, owners)
+            for spec, fill, owner, offload in zip(self.specs, self._fills, owners, offloads)
         ]
+
+    def summary(self) -> Summary:
+        return summary(self.structure.unflatten(spec.struct for spec in self.specs))
 
     def routine(
         self, gradients: tuple[torch.dtype, ...], numbers: int, device: torch.device, extra: tuple[str, ...] = ()
@@ -70,7 +77,7 @@ class FlatState:
         key = gradients, numbers, device, extra
         if key not in self._routines:
             written = [*self.weights.values(), *self.specs]
-            read = [Spec(spec.shape, dtype, jax_dtype(dtype)) for spec, dtype in zip(written, gradients)]
+            read = [Spec.of_type(spec.shape, dtype) for spec, dtype in zip(written, gradients)]
 
             def function(arrays: list[jax.Array], numbers: list[jax.Array]) -> list[jax.Array]:
                 given = {name: numbers[i - len(extra)] for i, name in enumerate(extra)}
@@ -89,13 +96,15 @@ class FlatState:
             jax.random.wrap_key_data(x) if _is_key(aval) else x for x, aval in zip(arrays[count:], self._types)
         )
         # Updates take the gradients' type, and in 16 bits they would be rounded twice.
-        gradients = {name: x.astype(np.float32) for name, x in zip(self.weights, arrays[-count:])}
+        gradients = {
+            name: x.astype(jnp.promote_types(x.dtype, np.float32)) for name, x in zip(self.weights, arrays[-count:])
+        }
         weights, state = step(tx, gradients, state, weights, **extra)
         new = [*map(weights.get, self.weights), *map(_unwrapped, self.structure.flatten_up_to(state))]
         for old, array in zip(arrays, new):
             if np.shape(array) != old.shape:
                 raise ValueError(f"The transformation changes an array's shape from {old.shape} to {np.shape(array)}.")
-        return [jax.numpy.asarray(array, old.dtype) for old, array in zip(arrays, new)]
+        return [jnp.asarray(array, old.dtype) for old, array in zip(arrays, new)]
 
 
 def _fill(graph: fusion.Graph, value: int) -> ArrayLike | None:
