@@ -93,11 +93,11 @@ DAMAGES = {
     "'b'.*not a tensor": lambda saved: saved["state"][1].update(step="3"),
     "'b'.*cannot read": lambda saved: _rename(saved, " v1 ", " v9 "),
     "'b'.*made for shape": lambda saved: _rename(saved, "x136", "x135"),
-    "'b'.*AdamW keeps": lambda saved: saved["state"][1].update(other=torch.zeros(MATRIX)),
+    "'b'.*AdamW keeps": lambda saved: saved["state"][1].update(square_avg=torch.zeros(MATRIX)),
     "Group 0 has 3": lambda saved: saved["param_groups"][0]["params"].append(2),
     "2 parameter groups": lambda saved: saved["param_groups"].append({"params": []}),
     "betas must be": lambda saved: saved["param_groups"][0].update(betas=(0.9, 0.99, 0.999)),
-    r"state\[5\]": lambda saved: saved["state"].update({5: {}}),
+    r"state\[1\] is a list": lambda saved: saved["state"].update({1: []}),
     "has 'state' and": lambda saved: saved.pop("state"),
 }
 

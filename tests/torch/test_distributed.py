@@ -1,4 +1,4 @@
-"""Two gloo processes on this machine, under DDP and FSDP2. worker.py has the cases."""
+"""Two gloo processes on this machine, under DDP, FSDP and ZeRO, and their forked children. worker.py has the cases."""
 
 import json
 import os

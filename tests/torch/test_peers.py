@@ -1,7 +1,8 @@
-"""Checkpoints of bitsandbytes and torchao, made by them, and of the peers that need CUDA, made to their formats."""
+"""Checkpoints of bitsandbytes and torchao, made here, and of lpmm and FlashOptim, made by record_peers.py."""
 
+import copy
 import sys
-import types
+import warnings
 
 import jax
 import numpy as np
@@ -10,7 +11,10 @@ import pytest
 import torch
 
 import lowbit_optax.torch as lowbit
+from benchmarks import torch_memory
+from lowbit_optax.torch.state import _values
 from tests.torch.helpers import MATRIX, VECTOR, as_file, copies, error, flat, next_update, reloaded, train, weights
+from tests.torch.record_peers import FILE, LPMM, RATE, STEPS
 
 
 def peer(package, name, *shapes, **arguments):
@@ -33,8 +37,8 @@ def torchao_without_its_compiler():
         ("bitsandbytes", "AdamW32bit", {"betas": (0.8, 0.9)}, lowbit.AdamW, 8),
         ("bitsandbytes", "AdEMAMix8bit", {}, lowbit.AdEMAMix, 8),
         ("bitsandbytes", "Lion8bit", {}, lowbit.Lion, 8),
-        ("bitsandbytes", "SGD8bit", {"momentum": 0.9}, lowbit.SGD, 8),
-        ("bitsandbytes", "RMSprop8bit", {"alpha": 0.95}, lowbit.RMSprop, 8),
+        ("bitsandbytes", "SGD8bit", {"momentum": 0.9, "dampening": 0.5}, lowbit.SGD, 8),
+        ("bitsandbytes", "RMSprop8bit", {"alpha": 0.95, "momentum": 0.5}, lowbit.RMSprop, 8),
         ("bitsandbytes", "Adagrad8bit", {}, lowbit.Adagrad, 8),
         ("torchao", "AdamW8bit", {}, lowbit.AdamW, 8),
         ("torchao", "AdamW4bit", {}, lowbit.AdamW, 4),
@@ -109,78 +113,124 @@ def test_stable_embedding_is_bitsandbytes():
     torch.testing.assert_close(ours(torch.arange(5)), theirs(torch.arange(5)))
 
 
-# Each writer below rounds float32 moments as a peer's source says, and the reader has to find them again.
+@pytest.mark.parametrize(
+    ("package", "name", "theirs", "kind", "ours"),
+    [
+        ("bitsandbytes", "AdamW8bit", {}, lowbit.AdamW, {}),
+        ("bitsandbytes", "Adam8bit", {"weight_decay": 0.5}, lowbit.Adam, {"decoupled_weight_decay": True}),
+        ("bitsandbytes", "AdEMAMix8bit", {}, lowbit.AdEMAMix, {}),
+        ("bitsandbytes", "Lion8bit", {"weight_decay": 0.5}, lowbit.Lion, {}),
+        ("bitsandbytes", "SGD8bit", {"momentum": 0.9, "weight_decay": 0.5}, lowbit.SGD, {}),
+        ("bitsandbytes", "RMSprop8bit", {"weight_decay": 0.5}, lowbit.RMSprop, {}),
+        ("bitsandbytes", "Adagrad8bit", {"weight_decay": 0.5}, lowbit.Adagrad, {}),
+        ("torchao", "AdamW8bit", {}, lowbit.AdamW, {}),
+        ("torchao", "Adam8bit", {"weight_decay": 0.5}, lowbit.Adam, {}),
+    ],
+)
+def test_a_row_of_the_migration_tables_takes_the_peers_steps(package, name, theirs, kind, ours):
+    """Neither quantizes so small a weight, which leaves only the rules to differ."""
+    expected = flat(copies(peer(package, name, VECTOR, **theirs)))
+    assert error(train(kind(weights(VECTOR), 0.01, **theirs, **ours), 30), expected, flat(weights(VECTOR))) < 1e-3
 
 
-def blocks(x, size):
-    rows = torch.nn.functional.pad(x.flatten(), (0, -x.numel() % size)).reshape(-1, size)
-    scales = rows.abs().amax(1, keepdim=True)
-    return (rows / scales).flatten()[: x.numel()].reshape(x.shape), scales
+@pytest.mark.parametrize(
+    ("name", "kind"), [("LAMB8bit", lowbit.LAMB), ("LARS8bit", lowbit.LARS), ("LARS8bit", lowbit.SGD)]
+)
+def test_bitsandbytes_lamb_and_lars_are_refused(name, kind):
+    theirs = peer("bitsandbytes", name, MATRIX, **{"momentum": 0.9} if name == "LARS8bit" else {})
+    with pytest.raises(ValueError, match=r"other steps|another rule"):
+        kind(copies(theirs)).load_state_dict(theirs.state_dict())
 
 
-def lpmm_moment(name, x, scaling):
-    steps = torch.tensor([0.0055, 0.0325, 0.0775, 0.2125, 0.4375, 0.6625, 0.8875])
-    table = torch.cat([-steps.flip(0), torch.zeros(1), steps, torch.ones(1)])
-    table = table if name == "exp_avg" else torch.arange(1, 17) / 16
-    if scaling == "rank1":
-        maxima = [x.amax(1, keepdim=True), x.amax(0, keepdim=True)]
-        shares, overhead = x / torch.minimum(*maxima), {"max_dims": maxima, "max1": None, "dim": 2}
-    else:
-        shares, scales = blocks(x, 128)
-        overhead = {"max1": scales, "dtype": x.dtype, "scaled_shape": torch.Size([len(scales), 128])}
-        overhead = {"max1": scales.flatten()} if scaling == "fused" else overhead
-    codes = (shares.reshape(-1, 1) - table).abs().argmin(1).to(torch.uint8)
-    codes = codes if scaling == "fused" else torch.nn.functional.pad(codes, (0, -len(codes) % 2048 + 2))
-    packed = (codes[::2] | codes[1::2] << 4).view(torch.int8)
-    return {name: packed, f"{name}_qstate": {"enable": True, "overhead": overhead, "qmap": table}}
+@pytest.fixture(scope="module")
+def recorded():
+    return lowbit.load(FILE)
 
 
-def lpmm(first, second, scaling):
-    state = lpmm_moment("exp_avg", first, "fused" if scaling == "fused" else "group")
-    if scaling == "factored":
-        return state | {"exp_avg_sq_row": second.mean(1), "exp_avg_sq_col": second.mean(0)}
-    return state | lpmm_moment("exp_avg_sq", second, scaling)
+def recorded_error(case, kind, dtype=torch.float32, loading=None, **options):
+    """That of our next update from the peer's state dict. Where there is a residual, it counts as the weight's."""
+
+    def master():
+        return param.float() + sum(x for key, x in optimizer.state[param].items() if key.startswith("residual")).float()
+
+    (param,) = weights(MATRIX, dtype=dtype)
+    optimizer = kind([param], **options)
+    optimizer.load_state_dict(case["saved"], **loading or {})
+    before = master() if options else flat([param])
+    after = train(optimizer, 1, STEPS)
+    return error(((master() if options else after) - before).flatten() / RATE, case["update"].float().flatten())
 
 
-def flashoptim(first, second):
-    (shares, scales), (roots, root_scales) = blocks(first, 32), blocks(second.sqrt(), 32)
-    return {
-        "exp_avg::quantized": (127 * 2 * shares / (1 + shares.abs())).round().to(torch.int8),
-        "exp_avg::scales": scales.flatten().half(),
-        "exp_avg_sq::quantized": (255 * roots).round().to(torch.uint8),
-        "exp_avg_sq::scales": root_scales.flatten().half(),
-    }
+@pytest.mark.parametrize("name", [name for name in LPMM if name != "factored"])
+def test_the_next_update_is_lpmms(name, recorded):
+    assert recorded_error(recorded[f"lpmm {name}"], getattr(lowbit, LPMM[name][0])) < 1e-3
 
 
-WRITERS = {
-    **{f"lpmm {x}": (lambda m, v, x=x: lpmm(m, v, x), 0.2) for x in ("group", "fused", "rank1", "factored")},
-    "FlashOptim compressed": (flashoptim, 0.02),
-    "FlashOptim and torchdistx": (lambda m, v: {"exp_avg": m.bfloat16(), "exp_avg_sq": v.bfloat16()}, 0.005),
-}
+def test_lpmms_fused_kernel_keeps_only_the_scales(recorded):
+    """It needs a GPU. By its source it packs as the unfused one does, with no padding and a flat list of scales."""
+    case = copy.deepcopy(recorded["lpmm group"])
+    (state,) = case["saved"]["state"].values()
+    for name in ("exp_avg", "exp_avg_sq"):
+        state[name] = state[name][: MATRIX[0] * MATRIX[1] // 2]
+        state[f"{name}_qstate"]["overhead"] = {"max1": state[f"{name}_qstate"]["overhead"]["max1"].flatten()}
+    assert recorded_error(case, lowbit.AdamW) < 1e-3
+
+
+def test_lpmms_factored_state_is_taken_only_on_request(recorded):
+    with pytest.raises(ValueError, match="other steps: lpmm factors"):
+        recorded_error(recorded["lpmm factored"], lowbit.AdamW)
+    assert recorded_error(recorded["lpmm factored"], lowbit.AdamW, loading={"convert": True}) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "told"),
+    [
+        ("AdamW", lowbit.AdamW, {"decouple_lr": False}),
+        ("decouple_lr", lowbit.AdamW, {"decouple_lr": True}),
+        ("Adam", lowbit.Adam, {}),
+        ("Lion", lowbit.Lion, {}),
+        ("SGD", lowbit.SGD, {"nesterov": True, "sgdw": False}),
+    ],
+)
+def test_the_next_update_is_flashoptims_and_what_it_omits_is_asked_for(name, kind, told, recorded):
+    assert recorded_error(recorded[f"FlashOptim {name}"], kind, loading={"flashoptim": told}) < 1e-3
+    for omitted in told:
+        with warnings.catch_warnings(action="error"), pytest.raises((ValueError, UserWarning), match=omitted):
+            rest = {key: x for key, x in told.items() if key != omitted}
+            recorded_error(recorded[f"FlashOptim {name}"], kind, loading={"flashoptim": rest})
+
+
+def test_flashsgdw_is_refused(recorded):
+    with pytest.raises(ValueError, match="other steps"):
+        recorded_error(recorded["FlashOptim SGD"], lowbit.SGD, loading={"flashoptim": {"sgdw": True, "nesterov": True}})
+
+
+@pytest.mark.parametrize("name", ["AdamW in bfloat16", "AdamW with 32-bit weights"])
+def test_flashoptims_scales_and_error_bits_beside_bfloat16_weights(name, recorded):
+    case = recorded[f"FlashOptim {name}"]
+    assert recorded_error(case, lowbit.AdamW, torch.bfloat16, weight_rounding="kahan") < 0.01
+    (param,) = weights(MATRIX, dtype=torch.bfloat16)
+    ours = lowbit.AdamW([param], weight_rounding="kahan")
+    ours.load_state_dict(case["saved"])
+    (kept,) = (x for key, x in ours.state[param].items() if key.startswith("residual"))
+    assert error(kept.float(), case["residual"].float()) < 0.01
+
+
+def test_a_peers_codes_are_read_and_stepped_in_pieces(recorded, monkeypatch):
+    monkeypatch.setattr(_values, "_LEAST_PIECE", 2200)
+    for name in ("lpmm group", "lpmm rank1-group", "lpmm dim01", "lpmm 2 bits"):
+        assert recorded_error(recorded[name], lowbit.AdamW) < 1e-3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.parametrize(("source", "most"), [("torch", 12), ("bitsandbytes", 8), ("lowbit", 4.5)])
+def test_loading_needs_little_more_memory_than_the_file(source, most, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    assert 2 < torch_memory.load_peak(source, tmp_path / "optimizer.pt") < most
 
 
 def state_dict(state):
     return {"state": {0: state | {"step": torch.tensor(7.0)}}, "param_groups": [{"params": [0], "lr": 0.0}]}
-
-
-@pytest.mark.parametrize("name", WRITERS)
-def test_formats_known_from_their_sources(name, monkeypatch):
-    write, tolerance = WRITERS[name]
-    first, second = torch.randn(MATRIX), torch.outer(torch.rand(MATRIX[0]), torch.rand(MATRIX[1])) + 0.01
-    module = types.ModuleType("yacs.config")
-    module.CfgNode = type("CfgNode", (dict,), {"__module__": "yacs.config"})
-    config = module.CfgNode(QUANT=module.CfgNode(BITS=4))
-    config.frozen = False
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "yacs", types.ModuleType("yacs"))
-        patch.setitem(sys.modules, "yacs.config", module)
-        file = as_file(state_dict(write(first, second)) | ({"qconfig": config} if "lpmm" in name else {}))
-    (param,) = weights(MATRIX)
-    ours = lowbit.AdamW([param], bits=32)
-    ours.load_state_dict(lowbit.load(file))
-    assert error(ours.state[param]["exp_avg"], first) < tolerance
-    assert error(ours.state[param]["exp_avg_sq"], second) < tolerance
-    assert ours.state[param]["step"] == 7
 
 
 @pytest.mark.parametrize("mode", ["kahan", "residual8"])

@@ -59,8 +59,8 @@ def slow(*arguments):
     ("kind", "dtype", "arguments"),
     [
         (lowbit.AdamW, torch.float32, {}),
-        (lowbit.LAMB, torch.float32, {"weight_decay": 0.1}),
         (lowbit.SGD, torch.bfloat16, {}),
+        slow(lowbit.LAMB, torch.float32, {"weight_decay": 0.1}),
         slow(lowbit.AdamW, torch.bfloat16, {"bits": 4}),
         slow(lowbit.Adam, torch.float16, {"amsgrad": True, "weight_rounding": "kahan"}),
         slow(lowbit.AdamW, torch.bfloat16, {"bits": 2, "weight_rounding": "residual8"}),

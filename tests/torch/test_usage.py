@@ -1,7 +1,9 @@
 """What torch's users do with an optimizer."""
 
 import copy
+import pathlib
 import pickle
+import re
 
 import jax
 import pytest
@@ -276,8 +278,8 @@ def test_bad_arguments_are_refused_at_once(kind, arguments, message):
 def test_bad_parameters_are_refused_at_once():
     with pytest.raises(ValueError, match="named_parameters"):
         lowbit.AdamW(model().parameters(), full_precision="*")
-    with pytest.raises(TypeError, match=r"'embed\.weight' is torch\.float64"):
-        lowbit.AdamW(model().double().named_parameters())
+    with pytest.raises(TypeError, match=r"'embed\.weight' is torch\.float8_e5m2"):
+        lowbit.AdamW(model().to(torch.float8_e5m2).named_parameters())
     optimizer = lowbit.Muon(weights(MATRIX))
     with pytest.raises(ValueError, match="matrices only"):
         optimizer.add_param_group({"params": weights(VECTOR)})
@@ -360,3 +362,11 @@ def test_a_repeated_step_notices_what_has_changed(change):
     optimizer.step()
     assert_same(train(optimizer, 1, 4), expected)
     del old
+
+
+@pytest.mark.parametrize("page", ["torch.md", "torch-backward.md"])
+def test_a_pages_examples_run(page):
+    text = (pathlib.Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
+    scope = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), scope)
+    assert all(state["step"] > 0 for state in scope["optimizer"].state.values()) and scope["optimizer"].state

@@ -9,7 +9,18 @@ import torch
 
 import lowbit_optax
 import lowbit_optax.torch as lowbit
-from tests.torch.helpers import MATRIX, VECTOR, assert_same, error, flat, give_gradients, reloaded, train, weights
+from tests.torch.helpers import (
+    MATRIX,
+    VECTOR,
+    assert_same,
+    error,
+    flat,
+    give_gradients,
+    next_update,
+    reloaded,
+    train,
+    weights,
+)
 
 NAMES = ("layer.weight", "layer.bias")
 CLIPPED = optax.chain(
@@ -94,3 +105,42 @@ def test_refusals():
     second.requires_grad_()
     with pytest.raises(ValueError, match="add_param_group"):
         optimizer.step()
+
+
+def test_groups_share_one_norm_and_resume():
+    def grouped():
+        return lowbit.Optimizer([{"params": [pair]} for pair in named()], CLIPPED)
+
+    first, second = grouped(), grouped()
+    train(first, 5)
+    second.load_state_dict(reloaded(first.state_dict()))
+    for ours, theirs in zip(second.param_groups, first.param_groups):
+        ours["params"][0].data.copy_(theirs["params"][0])
+    assert_same(actual := train(second, 5, 5), train(first, 5, 5))
+    bias = slice(-VECTOR[0], None)  # Alone, its gradient would be clipped 25 times less.
+    assert error(actual[bias], in_optax(CLIPPED, 10)[bias], flat(weights(MATRIX, VECTOR))[bias]) < 1e-3
+
+
+def test_a_late_group_has_its_own_count_rate_and_decay():
+    def run(make):
+        first, second = weights(VECTOR, VECTOR)
+        optimizer = make([first])
+        train(optimizer, 3)
+        optimizer.add_param_group({"params": [second], "lr": 0.3, "weight_decay": 0.5})
+        optimizer.load_state_dict(reloaded(optimizer.state_dict()))
+        train(optimizer, 1, 3)
+        optimizer.state[second]["mine"] = 1
+        train(optimizer, 1, 4)
+        optimizer.load_state_dict(reloaded(optimizer.state_dict()))
+        assert optimizer.state[second]["mine"] == 1
+        return train(optimizer, 1, 5)
+
+    actual = run(lambda params: lowbit.Optimizer(params, optax.adam(1.0), 0.1))
+    torch.testing.assert_close(actual, run(lambda x: torch.optim.AdamW(x, 0.1, weight_decay=0)), rtol=1e-4, atol=1e-5)
+
+
+def test_other_options_are_converted_on_request():
+    first, second = (lowbit.Optimizer(named(), optax.adamw(0.1), **options) for options in ({"bits": {"mu": 4}}, {}))
+    train(first, 3)
+    second.load_state_dict(first.state_dict(), convert=True)
+    assert error(next_update(second, 3), next_update(first, 3)) < 0.03
