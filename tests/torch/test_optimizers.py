@@ -130,5 +130,5 @@ def test_anyprecision_keeps_each_part_in_its_type(device):
     params = weights(MATRIX, device=device, dtype=torch.bfloat16)
     optimizer = lowbit.AnyPrecisionAdamW(params, use_kahan_summation=True, compensation_buffer_dtype=torch.float32)
     train(optimizer, 1)
-    types = {key.split()[0]: x.dtype for key, x in optimizer.state[params[0]].items() if x.ndim}
+    types = {key.split()[0]: x.dtype for key, x in optimizer.state_dict()["state"][0].items() if x.ndim}
     assert types == {"exp_avg": torch.float32, "exp_avg_sq": torch.bfloat16, "residual": torch.float32}

@@ -130,7 +130,7 @@ def test_300_small_parameters_take_few_launches_and_no_copies(triton_route, take
     with Operations() as seen:
         optimizer.step()
     assert 0 < len(launches) <= 16
-    state = [x for entry in optimizer.state.values() for x in entry.values()]
+    state = [x for entry in optimizer.state_dict()["state"].values() for x in entry.values()]
     assert not seen.touching(*params, *state, *(param.grad for param in params))
     # The one copy sends the table. Reading a tensor's value, which would wait for the device, is an operation too.
     others = [name for name, _ in seen.calls if not re.search("profiler|empty|detach", name)]

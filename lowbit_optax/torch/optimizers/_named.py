@@ -17,7 +17,7 @@ from ..state import (
     BY_TYPE,
     DITHER,
     Group,
-    Recipe,
+    GroupRecipe,
     Repeat,
     State,
     Stepped,
@@ -34,7 +34,7 @@ from ..state import (
 from ._arguments import number
 from ._backward import Accumulators, InBackward
 from ._base import Base, States, evaluate, mark_written
-from ._member import Member, own_part
+from ._keeper import Keeper, own_part
 from ._recipes import Algorithm
 
 _REASONS = REASONS | {
@@ -66,7 +66,7 @@ class Named(Base):
     def __getstate__(self) -> dict[str, Any]:
         self._refresh()
         with torch.no_grad():
-            stepped = {x.param: self._entry_for(x, x.saved) for x in self._members() if self.state.get(x.param)}
+            stepped = {x.param: self._entry_for(x, x.saved) for x in self._keepers() if self.state.get(x.param)}
         return super().__getstate__() | {"state": collections.defaultdict(dict, self.state | stepped)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -133,14 +133,14 @@ class Named(Base):
         self._refresh()
         rows: list[Row] = []
         weights = 0
-        for member in filter(lambda member: member.param.requires_grad, self._members()):
-            part, reason = member.store.flat.summary(), member.entry.reason(member.param)
+        for keeper in filter(lambda keeper: keeper.param.requires_grad, self._keepers()):
+            part, reason = keeper.store.flat.summary(), keeper.entry.reason(keeper.param)
             for row in part.rows:
                 is_overruled = row.reason == "full_precision" or reason == BY_TYPE
                 rows.append(
-                    row._replace(path=member.entry.name, reason=_REASONS[reason] if is_overruled else row.reason)
+                    row._replace(path=keeper.entry.name, reason=_REASONS[reason] if is_overruled else row.reason)
                 )
-            weights += member.param.numel() if reason == BY_TYPE else part.weights
+            weights += keeper.param.numel() if reason == BY_TYPE else part.weights
         return Summary(tuple(rows), weights)
 
     @torch.compiler.disable
@@ -176,24 +176,24 @@ class Named(Base):
             self._repeats[id(written[0])] = Repeat(groups, repeatable, self.state, self._own)
 
     def _plan(
-        self, param: torch.Tensor, group: Group, recipe: Recipe, numbers: Sequence[float]
+        self, param: torch.Tensor, group: Group, recipe: GroupRecipe, numbers: Sequence[float]
     ) -> launch.Job | Callable[[], None]:
         """The parameter's step: a job that can share a launch, or a function that takes it alone."""
         gradient = self._gradient(param, may_be_sparse=self._algorithm.takes_sparse)
-        member, state = self._member(param, recipe), self.state[param]
-        self._check_param(param, member.entry.name, is_flat=member.entry.axes != param.ndim)
-        with naming(member.entry.name):
-            held = member.prepare(state)
+        keeper, state = self._keeper(param, recipe), self.state[param]
+        self._check_param(param, keeper.entry.name, is_flat=keeper.entry.axes != param.ndim)
+        with naming(keeper.entry.name):
+            held = keeper.prepare(state)
         if isinstance(held, Values):
-            if "betas" in self._arguments and member.is_unsettled(held, state, group["betas"]):
-                return functools.partial(member.step_in_float32, state, gradient, numbers)
-            return functools.partial(member.step_from, held, state, gradient, numbers)
+            if "betas" in self._arguments and keeper.is_unsettled(held, state, group["betas"]):
+                return functools.partial(keeper.step_in_float32, state, gradient, numbers)
+            return functools.partial(keeper.step_from, held, state, gradient, numbers)
         tensors = [param, *held, gradient]
         if not gradient.is_sparse:
-            return member.store.job(tensors, numbers)
-        if not (group["weight_decay"] or group.get("momentum")) and can_step_rows(member.store, tensors):
-            return functools.partial(step_rows, member.store, tensors, numbers)
-        return lambda: launch.run([member.store.job([param, *held, gradient.to_dense()], numbers)])
+            return keeper.store.job(tensors, numbers)
+        if not (group["weight_decay"] or group.get("momentum")) and can_step_rows(keeper.store, tensors):
+            return functools.partial(step_rows, keeper.store, tensors, numbers)
+        return lambda: launch.run([keeper.store.job([param, *held, gradient.to_dense()], numbers)])
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -238,34 +238,34 @@ class Named(Base):
     def _saved(self, dequantize: bool) -> States:
         has_started = any(self.state.values())
         states = {}
-        for member in self._members():
+        for keeper in self._keepers():
             is_due = has_started if not dequantize else self._starts_at_once
-            if not (self.state.get(member.param) or (is_due and member.param.requires_grad)):
+            if not (self.state.get(keeper.param) or (is_due and keeper.param.requires_grad)):
                 continue
             # FSDP1 cuts each array of a state dict as it cuts the weights, which would cut through blocks.
-            if dequantize or is_flattened(member.param):
-                states[member.param] = self._entry_for(
-                    member, functools.partial(member.dequantized, for_torch=dequantize)
+            if dequantize or is_flattened(keeper.param):
+                states[keeper.param] = self._entry_for(
+                    keeper, functools.partial(keeper.dequantized, for_torch=dequantize)
                 )
             else:
-                states[member.param] = self._entry_for(member, member.saved)
+                states[keeper.param] = self._entry_for(keeper, keeper.saved)
         return states
 
     def _loaded(self, groups: list[Group], states: States, convert: bool) -> States:
         # A lazy parameter has no shape to check its state against until its first step.
         loaded: States = {param: copied(saved, param) for param, saved in states.items() if is_lazy(param)}
-        for member in filter(lambda member: member.param in states, self._members(groups)):
-            saved = states[member.param]
+        for keeper in filter(lambda keeper: keeper.param in states, self._keepers(groups)):
+            saved = states[keeper.param]
             own = {key: x for key, x in saved.items() if peers.is_read(key)}
-            with naming(member.entry.name):
-                state = member.loaded(own, convert or (self.converts_options and DITHER in own))
-            if state := copied({key: x for key, x in saved.items() if key not in own}, member.param) | state:
-                loaded[member.param] = state
+            with naming(keeper.entry.name):
+                state = keeper.loaded(own, convert or (self.converts_options and DITHER in own))
+            if state := copied({key: x for key, x in saved.items() if key not in own}, keeper.param) | state:
+                loaded[keeper.param] = state
         return loaded
 
-    def _entry_for(self, member: Member, convert: Callable[[State], State]) -> State:
-        state = self.state.get(member.param, {})
-        with naming(member.entry.name):
+    def _entry_for(self, keeper: Keeper, convert: Callable[[State], State]) -> State:
+        state = self.state.get(keeper.param, {})
+        with naming(keeper.entry.name):
             return self._others(state) | convert(self._own(state))
 
     def _own(self, state: State) -> State:
@@ -275,15 +275,15 @@ class Named(Base):
         own = self._own(state)
         return {key: value for key, value in state.items() if key not in own}
 
-    def _members(self, groups: list[Group] | None = None) -> Iterator[Member]:
+    def _keepers(self, groups: list[Group] | None = None) -> Iterator[Keeper]:
         for group in groups or self.param_groups:
             recipe, _ = self._recipe(group)
-            yield from (self._member(param, recipe) for param in dict.fromkeys(group["params"]) if not is_lazy(param))
+            yield from (self._keeper(param, recipe) for param in dict.fromkeys(group["params"]) if not is_lazy(param))
 
-    def _member(self, param: torch.Tensor, recipe: Recipe) -> Member:
-        return Member(param, self._roster[param], recipe, self._algorithm.moments.values(), type(self).__name__)
+    def _keeper(self, param: torch.Tensor, recipe: GroupRecipe) -> Keeper:
+        return Keeper(param, self._roster[param], recipe, self._algorithm.moments.values(), type(self).__name__)
 
-    def _recipe(self, group: Group) -> tuple[Recipe, list[float]]:
+    def _recipe(self, group: Group) -> tuple[GroupRecipe, list[float]]:
         return self._algorithm.recipe(group, self._arguments)
 
     def _refresh(self) -> bool:

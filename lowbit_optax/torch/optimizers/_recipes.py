@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from ...formats import choose
 from ...formats.whole import WHOLE
 from ...transforms import WIDTHS, Options
-from ..state import SLOW_STEP, STEP, Group, Recipe
+from ..state import SLOW_STEP, STEP, Group, GroupRecipe
 from . import _arguments
 
 _SMALL = 2.0**-30  # stands for every hyperparameter that has no bearing on the formats
@@ -40,7 +40,7 @@ class Algorithm:
     elementwise: bool = True
     takes_sparse: bool = False
 
-    def recipe(self, group: Group, arguments: Sequence[str]) -> tuple[Recipe, list[float]]:
+    def recipe(self, group: Group, arguments: Sequence[str]) -> tuple[GroupRecipe, list[float]]:
         """What is fixed about the group's rule, and the numbers that are not."""
         fixed: list[tuple[str, object]] = []
         planned: list[tuple[str, tuple[float, ...]]] = []
@@ -70,7 +70,7 @@ def _like(decay: float) -> float:
 @functools.cache
 def _recipe(
     algorithm: Algorithm, fixed: tuple[tuple[str, object], ...], planned: tuple[tuple[str, tuple[float, ...]], ...]
-) -> Recipe:
+) -> GroupRecipe:
     for name, value in fixed:
         if isinstance(value, str) and name != "adjust_lr_fn":  # As a flag, any such string would count as true.
             raise ValueError(f"Invalid {name} value: {value!r}.")
@@ -84,4 +84,4 @@ def _recipe(
     numbers = [x for _, values in planned for x in values]
     build(numbers, {"bits": 8, "weight_rounding": None})  # so that the rule refuses bad arguments now
     names = {"count": STEP, "count_m2": SLOW_STEP, **algorithm.moments}
-    return Recipe(build, numbers, names, algorithm.elementwise)
+    return GroupRecipe(build, numbers, names, algorithm.elementwise)

@@ -7,7 +7,7 @@ from ._flat import FlatState
 from ._keys import COUNTS, DITHER, MOMENTS, NON_NEGATIVE, SLOW_STEP, STEP, asked_for, is_coded, is_ours
 from ._options import BY_TYPE, OPTIONS, Entry
 from ._placement import copied, placed
-from ._recipe import Recipe, Store, first_dither_step
+from ._recipe import GroupRecipe, Store, first_dither_step
 from ._repeat import Repeat, Stepped, can_repeat
 from ._roster import Roster, named, names_of
 from ._shown import decoded, has_floats, moments_of, replace, residuals_of, shown, stored, this_process, values_of, view
@@ -28,9 +28,9 @@ __all__ = [
     "Entry",
     "FlatState",
     "Group",
+    "GroupRecipe",
     "PlainSum",
     "Reader",
-    "Recipe",
     "Repeat",
     "Roster",
     "Rows",

@@ -27,7 +27,7 @@ TRITON_ON: dict[str | None, tuple[str, ...]] = {None: ("cuda",), "triton": ("cud
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Recipe:
+class GroupRecipe:
     """All that is fixed about a group's rule, from one step to the next.
 
     Attributes:
@@ -62,7 +62,7 @@ class Store:
         is_coded: Whether any of those is quantized.
     """
 
-    def __init__(self, recipe: Recipe, setting: Setting, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    def __init__(self, recipe: GroupRecipe, setting: Setting, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.recipe, self.setting, self.shape, self.dtype = recipe, setting, shape, dtype
         with on_host():
             tx = self._build(recipe.planned, "")
@@ -142,5 +142,5 @@ def first_dither_step(entry: Entry) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _store(recipe: Recipe, setting: Setting, shape: tuple[int, ...], dtype: torch.dtype) -> Store:
+def _store(recipe: GroupRecipe, setting: Setting, shape: tuple[int, ...], dtype: torch.dtype) -> Store:
     return Store(recipe, setting, shape, dtype)

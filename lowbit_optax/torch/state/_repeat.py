@@ -14,7 +14,7 @@ from .._tensors import local
 from ..launch import ByAddress, Job
 from ._dicts import State
 from ._keys import DITHER
-from ._recipe import Recipe
+from ._recipe import GroupRecipe
 from ._views import MomentView, Source
 
 _gradient, _shape, _dtype = map(operator.attrgetter, ("grad", "shape", "dtype"))
@@ -23,7 +23,7 @@ _gradient, _shape, _dtype = map(operator.attrgetter, ("grad", "shape", "dtype"))
 class Stepped(NamedTuple):
     """A group's part in a step: its rule, its numbers, and the parameters that have gradients."""
 
-    recipe: Recipe
+    recipe: GroupRecipe
     numbers: Sequence[float]
     params: Sequence[torch.Tensor]
 

@@ -15,7 +15,7 @@ from ..state import (
     DITHER,
     STEP,
     Entry,
-    Recipe,
+    GroupRecipe,
     State,
     Store,
     Values,
@@ -52,8 +52,8 @@ def own_part(state: State, moments: Collection[str]) -> State:
 
 
 @dataclasses.dataclass(frozen=True)
-class Member:
-    """A parameter, its options, and its group's rule.
+class Keeper:
+    """Looks after one parameter's state, by its options and its group's rule.
 
     Attributes:
         moments: The names of all those that the optimizer may keep, under any hyperparameters.
@@ -62,7 +62,7 @@ class Member:
 
     param: torch.Tensor
     entry: Entry
-    recipe: Recipe
+    recipe: GroupRecipe
     moments: Collection[str]
     kind: str
 
@@ -126,7 +126,7 @@ class Member:
         Unless it is `for_torch`, it keeps the count of a rule whose namesake has none, and the rounding residual.
         """
         own = shown(own or self.store.initial(self.param, self.entry), self.param)
-        state = {name: self._on_host(decoded(x)) for name, x in moments_of(own).items()}
+        state = {name: _copy(decoded(x)) for name, x in moments_of(own).items()}
         if STEP in own and not (for_torch and list(state) == ["momentum_buffer"]):
             state[STEP] = torch.tensor(count(STEP, own[STEP]), dtype=torch.float32, device="cpu")
         if not for_torch and (residual := values_of(residuals_of(own), self.param).residual):
@@ -188,6 +188,7 @@ class Member:
         initial = self.store.initial(self.param, self.entry)
         return all(torch.equal(local(x), local(initial[key])) for key, x in state.items())
 
-    def _on_host(self, moment: torch.Tensor) -> torch.Tensor:
-        """All the float32 moments together might not fit on a GPU."""
-        return moment if isinstance(moment, DTensor) else moment.cpu()
+
+def _copy(moment: torch.Tensor) -> torch.Tensor:
+    """torch.optim loads tensors without copying them. It goes to the host, since all of them might not fit on a GPU."""
+    return moment.clone() if isinstance(moment, DTensor) else moment.to("cpu", copy=True)
