@@ -188,6 +188,8 @@ class Optimizer(Base):
 
     def _flat(self, cohort: list[Group], by_group: list[ByName], decays: bool) -> FlatState:
         params = {name: param for group in by_group for name, param in group.items()}
+        if len(params) < sum(map(len, by_group)):
+            raise ValueError("Two parameters have one name, since others were removed. Make the optimizer anew.")
         for name, param in params.items():
             if self._roster[param].axes != param.ndim:
                 raise ValueError(f"Optimizer needs whole parameters, but {name!r} is a flat slice, as DeepSpeed makes.")

@@ -4,7 +4,7 @@ from ._accumulator import CompactSum, PlainSum
 from ._convert import beside_moments, fitted, holding, stepped_from
 from ._dicts import Group, State, naming, saved_parts
 from ._flat import FlatState
-from ._keys import COUNTS, DITHER, MOMENTS, NON_NEGATIVE, SLOW_STEP, STEP, asked_for, is_coded, is_ours
+from ._keys import DITHER, MOMENTS, NON_NEGATIVE, SLOW_STEP, STEP, asked_for, is_coded, is_ours
 from ._options import BY_TYPE, OPTIONS, Entry
 from ._placement import copied, placed
 from ._recipe import GroupRecipe, Store, first_dither_step
@@ -17,7 +17,6 @@ from ._values import Reader, Rows, Values, count, floats, pieces, read_all, resi
 
 __all__ = [
     "BY_TYPE",
-    "COUNTS",
     "DITHER",
     "MOMENTS",
     "NON_NEGATIVE",

@@ -29,15 +29,15 @@ class _Record:
         params = list(dict.fromkeys(self.group["params"]))
         if self.options != _options_of(self.group):
             return None
-        if len(params) == len(self.entries):  # as when FSDP2 or a move to another device has replaced each
-            return {param: self.entries.get(param, entry) for param, entry in zip(params, self.entries.values())}
-        if self.entries.keys() >= set(params):
+        if self.entries.keys() >= (present := set(params)):
             return {param: self.entries[param] for param in params}
-        gone = [self.entries[param] for param in self.entries.keys() - set(params)]
+        gone = [entry for param, entry in self.entries.items() if param not in present]
+        if len(params) == len(self.entries):  # as when FSDP2 or a move to another device has replaced each
+            return {param: self.entries.get(param) or gone.pop(0) for param in params}
         gone = gone or [entry for entry in self.entries.values() if entry.axes is None]  # more slices of the same
         if not gone:
             return None
-        first = min(gone, key=lambda entry: entry.position)
+        first = gone[0]
         for entry in gone:  # as when DeepSpeed has flattened them
             if (entry.asked, entry.is_stable) != (first.asked, first.is_stable):
                 raise ValueError(
