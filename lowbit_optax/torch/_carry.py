@@ -10,11 +10,11 @@ import optax
 import torch
 
 from .. import trees
-from ..transforms import dequantize, import_state
+from ..transforms import dequantize, followers, import_state
+from ..trees import PyTree
+from . import peers
 from ._tensors import to_jax, whole
-from .optimizers._base import Group, naming, saved_parts
-from .peers import _read as _peers
-from .state._saved import COUNTS, RESIDUAL, STEP, Values
+from .state import STEP, Group, State, naming, saved_parts
 
 # The fields of Optax's states that each of torch's names may mean.
 _FIELDS = {
@@ -34,8 +34,8 @@ def state_to_jax(
     state_dict: Mapping[str, Any],
     named_parameters: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor],
     tx: optax.GradientTransformation,
-    convert: Callable[[dict[str, jax.Array]], Any] = dict,
-) -> Any:
+    convert: Callable[[dict[str, jax.Array]], PyTree] = dict,
+) -> PyTree:
     """The state for `tx` that carries on from a torch optimizer's.
 
     Args:
@@ -57,16 +57,19 @@ def state_to_jax(
     weights = dict(named_parameters)
     params = convert({name: _copied(whole(weight)) for name, weight in weights.items()})
     blank = dequantize(tx.init(params))
-    arrays, paths = trees.by_name(blank), trees.by_name(params)
-    places = {place: found for place in arrays if (found := _owner(place, paths))}
+    arrays, places = trees.by_name(blank), _places(blank, params)
     fields = {field for field, _ in places.values()}
     lone = [name for name, meanings in _FIELDS.items() if fields == {meanings[0]}][:1]
 
-    values: dict[str, Values] = {}
+    values: dict[str, dict[str, torch.Tensor]] = {}
+    step = 0
     for name, state, group in _states(state_dict, weights):
         with naming(name):
-            values[name] = _as_in_optax(_peers.read(_peers.plain(state), weights[name], lone), group)
-    moments = {moment for found in values.values() for moment in found} - {*COUNTS, RESIDUAL}
+            found = peers.read(state, weights[name], lone)
+        steps = found.counts.get(STEP, 1)
+        values[name] = _as_in_optax({moment: read(...) for moment, read in found.moments.items()}, steps, group)
+        step = max(step, steps)
+    moments = {moment for found in values.values() for moment in found}
     chosen = {moment: next(filter(fields.__contains__, _FIELDS.get(moment, ())), None) for moment in moments}
     if values and set(chosen.values()) != fields:
         raise ValueError(f"The state dict has {sorted(moments)}, but tx keeps {sorted(fields)}.")
@@ -78,14 +81,13 @@ def state_to_jax(
         by_name |= {name: jnp.zeros(weights[name].shape, np.float32) for name in weights.keys() - values.keys()}
         by_path = trees.by_name(convert({name: by_name[name] for name in weights}))
         arrays |= {place: by_path[path] for place, (kept, path) in places.items() if kept == field}
-    step = max((int(found.get(STEP, 0)) for found in values.values()), default=0)
     for place in arrays.keys() - places.keys():
         if place.rpartition("/")[2].startswith("count"):
             arrays[place] = jnp.full_like(arrays[place], step)
     return import_state(tx, trees.with_leaves(blank, arrays.values()), params)
 
 
-def _states(state_dict: Mapping[str, Any], weights: dict[str, torch.Tensor]) -> Iterable[tuple[str, Any, Group]]:
+def _states(state_dict: Mapping[str, Any], weights: dict[str, torch.Tensor]) -> Iterable[tuple[str, State, Group]]:
     groups, states = saved_parts(state_dict)
     keys = [(key, group) for group in groups for key in group["params"]]
     names = [name for group in groups for name in group.get("param_names") or group["params"]]
@@ -96,24 +98,24 @@ def _states(state_dict: Mapping[str, Any], weights: dict[str, torch.Tensor]) -> 
     for name, (key, group) in zip(names, keys, strict=True):
         if name not in weights:
             raise ValueError(f"The state dict has the parameter {name!r}, which named_parameters lacks.")
-        if _peers.plain(states.get(key, {})):
-            yield name, states[key], group
+        if state := peers.plain({part: x for part, x in states.get(key, {}).items() if peers.is_read(part)}):
+            yield name, state, group
 
 
-def _as_in_optax(values: Values, group: Group) -> Values:
+def _as_in_optax(moments: dict[str, torch.Tensor], steps: int, group: Group) -> dict[str, torch.Tensor]:
     """Two of Optax's moments are in other units than torch's."""
-    if "max_exp_avg_sq" in values and int(values.get(STEP, 0)):
-        values["max_exp_avg_sq"] = values["max_exp_avg_sq"] / (1 - float(group["betas"][1]) ** int(values[STEP]))
-    if "square_avg" in values and "momentum_buffer" in values:
-        values["momentum_buffer"] = values["momentum_buffer"] * -float(group["lr"])
-    return values
+    if "max_exp_avg_sq" in moments and steps:
+        moments["max_exp_avg_sq"] = moments["max_exp_avg_sq"] / (1 - float(group["betas"][1]) ** steps)
+    if "square_avg" in moments and "momentum_buffer" in moments:
+        moments["momentum_buffer"] = moments["momentum_buffer"] * -float(group["lr"])
+    return moments
 
 
-def _owner(place: str, paths: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The field and the parameter's path that a place in an Optax state is made of, if it follows a parameter."""
-    parts = place.split("/")
-    cuts = ((parts[cut - 1], "/".join(parts[cut:]) or trees.ROOT) for cut in range(1, len(parts) + 1))
-    return next((pair for pair in cuts if pair[1] in paths), None)
+def _places(state: PyTree, params: PyTree) -> dict[str, tuple[str, str]]:
+    """The field and the parameter's path of each array of an Optax state that follows a parameter."""
+    # The core passes over arrays of one element and of other types, since it would never quantize them.
+    state, params = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *np.shape(x)), np.float32), (state, params))
+    return {place: (owner.name.rpartition("/")[2], owner.path) for place, owner in followers(state, params)}
 
 
 def _copied(tensor: torch.Tensor) -> jax.Array:

@@ -3,13 +3,14 @@
 from ._accumulate import accumulate, accumulator_of
 from ._checks import check_transformation
 from ._convert import dequantize, import_state
-from ._moments import decode
-from ._options import STABLE_EMBEDDING, WIDTHS, Bits, Config, Options, WeightRounding, Width, by_path
+from ._moments import decode, encode
+from ._options import STABLE_EMBEDDING, WIDTHS, Bits, Config, Label, Options, Request, RoundingOptions, WeightRounding, Width, by_path
 from ._quantize import quantize
 from ._rounding import RoundWeightsState, residual_unit, round_weights
 from ._shardings import state_shardings
 from ._state import Moment, QuantizedState, Storage, batch_shape, holds_quantized, is_quantized, read_moments
 from ._step import step
+from ._survey import followers
 from .optimizers import (
     adagrad,
     adam,
@@ -36,10 +37,13 @@ __all__ = [
     "WIDTHS",
     "Bits",
     "Config",
+    "Label",
     "Moment",
     "Options",
     "QuantizedState",
+    "Request",
     "RoundWeightsState",
+    "RoundingOptions",
     "Storage",
     "WeightRounding",
     "Width",
@@ -56,6 +60,8 @@ __all__ = [
     "check_transformation",
     "decode",
     "dequantize",
+    "encode",
+    "followers",
     "holds_quantized",
     "import_state",
     "is_quantized",
