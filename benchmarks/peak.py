@@ -80,7 +80,8 @@ def peak(way: Way, model: Decoder, tokens: int) -> float:
     model = dataclasses.replace(model, dtype=way.dtype)
     params = jax.eval_shape(model.init, jax.random.key(0))
     arguments = params, jax.eval_shape(way.tx.init, params), jax.ShapeDtypeStruct((1, tokens), "int32")
-    sizes = way.jitted(model).lower(*gpu_offline.described(arguments)).compile().memory_analysis()
+    with jax.default_device(gpu_offline.devices("sm_90")[0]):  # Or the step would get the help that a CPU needs.
+        sizes = way.jitted(model).lower(*gpu_offline.described(arguments)).compile().memory_analysis()
     total = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return (total + sizes.temp_size_in_bytes) / optax.tree.size(params)
 

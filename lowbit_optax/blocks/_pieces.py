@@ -1,12 +1,12 @@
 """A loop that takes a program's arrays a piece at a time, so that only one piece's temporaries exist."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ._program import Kind, Program
+from ._program import ELEMENTWISE, REDUCTIONS, Kind, Op, Port, Program, identity
 
 MOST_PIECES = 16
 
@@ -21,10 +21,12 @@ def in_pieces(
     length: int,
     pieces: int,
     write_late: bool,
+    folds: Mapping[int, str] | None = None,
 ) -> list[jax.Array]:
     """The outputs, of these `shapes`, that `run(operands)` would give. Aliased ones are written in place.
 
-    Along `axis`, each array is one or more runs of `length`, and a piece has the same stretch of every run.
+    Along `axis`, each array is one or more runs of `length`, and a piece has the same stretch of every run. An operand
+    of length 1 there goes to every piece. An output has length 1 there if `folds` names its reduction over the pieces.
 
     XLA copies the whole arrays unless all of a piece is read before any is written. A barrier ensures that, except in
     plain XLA for a CPU. With `write_late` the loop does so itself, by writing each piece in its next round.
@@ -34,6 +36,8 @@ def in_pieces(
         return run(list(operands))
     # What is left over takes a second copy of the code, so a few more pieces are cheaper.
     pieces = next((count for count in range(pieces, 2 * pieces) if length % count == 0), pieces)
+    folds = folds or {}
+    is_cut = [port.kind != Kind.SCALAR and x.shape[axis] > 1 for port, x in zip(program.inputs, operands)]
     targets = dict(program.aliases)
     sources = {output: source for source, output in program.aliases}
 
@@ -43,13 +47,23 @@ def in_pieces(
     def compute(first: jax.Array | int, count: int, outputs: list[jax.Array]) -> list[jax.Array]:
         current = [outputs[targets[i]] if i in targets else x for i, x in enumerate(inputs)]
         piece = [
-            x if port.kind == Kind.SCALAR else reshaped(lax.dynamic_slice_in_dim(x, first, count, axis + 1), 2, -1)
-            for port, x in zip(program.inputs, current)
+            reshaped(lax.dynamic_slice_in_dim(x, first, count, axis + 1), 2, -1) if cut else x
+            for cut, x in zip(is_cut, current)
         ]
-        return [reshaped(x, 1, -1, count) for x in run(piece)]
+        return [x if i in folds else reshaped(x, 1, -1, count) for i, x in enumerate(run(piece))]
 
     def write(first: jax.Array | int, outputs: list[jax.Array], results: list[jax.Array]) -> list[jax.Array]:
-        return [lax.dynamic_update_slice_in_dim(whole, x, first, axis + 1) for whole, x in zip(outputs, results)]
+        return [
+            ELEMENTWISE[REDUCTIONS[folds[i]]](whole, x)
+            if i in folds
+            else lax.dynamic_update_slice_in_dim(whole, x, first, axis + 1)
+            for i, (whole, x) in enumerate(zip(outputs, results))
+        ]
+
+    def blank(i: int, port: Port, shape: tuple[int, ...]) -> jax.Array:
+        if i in folds:
+            return jnp.full(shape, identity(Op(folds[i], (), port.dtype, port.kind)))
+        return inputs[sources[i]] if i in sources else reshaped(jnp.zeros(shape, port.dtype), 1, -1, length)
 
     def advance(first: jax.Array | int, count: int, outputs: list[jax.Array]) -> list[jax.Array]:
         return write(first, outputs, lax.optimization_barrier(compute(first, count, outputs)))
@@ -58,16 +72,11 @@ def in_pieces(
         outputs = write(jnp.maximum(i - 1, 0) * step, *carry)
         return outputs, compute(i * step, step, outputs)
 
-    inputs = [
-        x if port.kind == Kind.SCALAR else reshaped(x, 1, -1, length) for port, x in zip(program.inputs, operands)
-    ]
-    outputs = [
-        inputs[sources[i]] if i in sources else reshaped(jnp.zeros(shape, port.dtype), 1, -1, length)
-        for i, (port, shape) in enumerate(zip(program.outputs, shapes))
-    ]
+    inputs = [reshaped(x, 1, -1, length) if cut else x for cut, x in zip(is_cut, operands)]
+    outputs = [blank(i, port, shape) for i, (port, shape) in enumerate(zip(program.outputs, shapes))]
     step, left = divmod(length, pieces)
     if write_late:
-        unchanged = [lax.slice_in_dim(x, 0, step, axis=axis + 1) for x in outputs]
+        unchanged = [x if i in folds else lax.slice_in_dim(x, 0, step, axis=axis + 1) for i, x in enumerate(outputs)]
         outputs = write((pieces - 1) * step, *lax.fori_loop(0, pieces, advance_late, (outputs, unchanged)))
     else:
         outputs = lax.fori_loop(0, pieces, lambda i, outputs: advance(i * step, step, outputs), outputs)

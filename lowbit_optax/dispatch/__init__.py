@@ -5,6 +5,7 @@ from ._factors import factored, on_factored_meshes, out_of_order
 from ._launch import STRAIGHT_THROUGH, is_on_one_cpu, launch
 from ._meshes import without_explicit_axes
 from ._platforms import Implementation, run_on_one_device
+from ._wide import launch_wide
 
 __all__ = [
     "STRAIGHT_THROUGH",
@@ -14,6 +15,7 @@ __all__ = [
     "launch",
     "on_factored_meshes",
     "out_of_order",
+    "launch_wide",
     "run_on_one_device",
     "splits",
     "without_explicit_axes",

@@ -9,6 +9,7 @@ import jax
 from jax import lax
 from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.backend import get_default_device
 
 from ..backends import xla
 from ..blocks import Kind, Leaf, Program, without_rows
@@ -24,7 +25,7 @@ STRAIGHT_THROUGH = "straight through"
 
 def is_on_one_cpu(arrays: Sequence[jax.Array]) -> bool:
     """Whether these arrays are likely to be compiled for one CPU device. Either answer gives right results."""
-    return jax.default_backend() == "cpu" and not may_be_split(arrays)
+    return get_default_device().platform == "cpu" and not may_be_split(arrays)
 
 
 def launch(

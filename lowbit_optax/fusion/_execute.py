@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from ..blocks import REDUCTIONS, Layout, Leaf, Port
-from ..dispatch import launch
+from ..dispatch import launch, launch_wide
 from ._graph import Graph
 from ._markers import IN_XLA, decode_p
 from ._node import Node
@@ -91,6 +91,8 @@ class Executor:
             recent.append(list(stashed or results))
 
     def _launch(self, step: Launch, values: Mapping[int, Any]) -> dict[int, Any]:
+        if step.wide:
+            return self._launch_wide(step, values)
         leaves = [
             Leaf(layout, [self.fill(port, layout, values[value]) for port, value in zip(step.program.inputs, inputs)])
             for layout, inputs, _ in step.members
@@ -100,6 +102,14 @@ class Executor:
             for member, arrays in zip(step.members, self.launch(step, leaves))
             for value, array in zip(member.outputs, arrays)
         }
+
+    def _launch_wide(self, step: Launch, values: Mapping[int, Any]) -> dict[int, Any]:
+        ((layout, inputs, outputs),) = step.members
+        nodes = {number: node for number, value in enumerate(outputs) if (node := self._reduction(value))}
+        reductions = {number: (node.name, tuple(node.params["axes"])) for number, node in nodes.items()}
+        leaf, wanted = Leaf(layout, [values[value] for value in inputs]), [self.graph.avals[value] for value in outputs]
+        after = [self.values[value] for value in step.after]
+        return dict(zip(outputs, launch_wide(step.program, leaf, wanted, reductions, step.implementation, after)))
 
     def _finish(self, value: int, output: Any) -> Any:
         """A member's output from the kernel's, which for a reduction holds terms that have yet to be reduced."""

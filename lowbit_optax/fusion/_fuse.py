@@ -54,9 +54,9 @@ def fuse(function: Callable[..., Any], *, takes_gradients: bool = False) -> Call
             if isinstance(x, jax.core.Tracer) and (i >= kept or is_computed(x))
         }
         computed = {value: x for value, x in zip(graph.inputs, arrays) if is_computed(x)}
-        memory = Memory(frozenset(spare))
+        memory = Memory(frozenset(spare), in_pieces=not jax.sharding.get_abstract_mesh().manual_axes)
         if is_on_one_cpu(arrays):  # Other compilers need no such help.
-            memory = Memory(memory.spare, tuple(waits(spare, computed).items()), in_turn=not computed, in_kernels=True)
+            memory = memory._replace(waits=tuple(waits(spare, computed).items()), in_turn=not computed, in_kernels=True)
         run = run_nested if _may_be_joined(graph) else run_graph
         return structure.unflatten(run(graph, memory, [*arrays, *graph.captured.values()], graph.numbers))
 

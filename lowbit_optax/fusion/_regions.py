@@ -35,7 +35,8 @@ class Regions:
     A region is named by the position of one of its `decode` or `encode` nodes. Regions that meet are merged.
 
     With `in_kernels`, kernels also take the broadcasts and reductions that XLA's CPU compiler would write out in full.
-    A reduced value that owes nothing to the state, as in a gradient's norm, then gets a region to itself.
+    A reduced value that owes nothing to the state, as in a gradient's norm, then gets a region to itself. With
+    `in_pieces`, a large leaf's launch takes those that its kernel cannot, and does them around it a piece at a time.
 
     Attributes:
         targets: For each region, what it runs on.
@@ -45,8 +46,8 @@ class Regions:
         coded: The values that only a kernel should compute, because their state is not plain float32 on the device.
     """
 
-    def __init__(self, graph: Graph, in_kernels: bool) -> None:
-        self.graph, self.in_kernels = graph, in_kernels
+    def __init__(self, graph: Graph, in_kernels: bool, in_pieces: bool) -> None:
+        self.graph, self.in_kernels, self.in_pieces = graph, in_kernels, in_pieces
         self.targets = {
             position: Target(node.params["layout"], node.params["implementation"])
             for position, node in enumerate(graph.nodes)
@@ -56,7 +57,9 @@ class Regions:
         quantized = [i for i in self.targets if graph.nodes[i].primitive is decode_p and _is_quantized(graph.nodes[i])]
         self._by_shape = {self.targets[i].layout.shape: self.targets[i] for i in quantized if in_kernels}
         self.times: list[Time] = []
-        self.elementwise = [is_elementwise(graph, node, in_kernels) for node in graph.nodes]
+        self.elementwise = [
+            is_elementwise(graph, node, in_kernels or self._is_in_pieces(node.outputs)) for node in graph.nodes
+        ]
         self.coded: set[int] = set()
         self._regions: dict[int, int] = {}
         self._merged: dict[int, int] = {}
@@ -94,11 +97,17 @@ class Regions:
             return None
         layout = self.targets[region].layout
         kept = set(range(len(layout.shape))) - set(node.params["axes"])
-        if self.graph.avals[node.inputs[0]].dtype != F32 or (kept and not self.in_kernels):
+        in_pieces = self._is_in_pieces(node.inputs)
+        if self.graph.avals[node.inputs[0]].dtype != F32 or (kept and not (self.in_kernels or in_pieces)):
             return None
         if all(axis < len(layout.leading) for axis in kept):
             return Port(Kind.BLOCK, F32)
-        return Port(Kind.ELEMENT, F32, rows=node.name) if 0 < len(layout.leading) <= min(kept) else None
+        if self.in_kernels and 0 < len(layout.leading) <= min(kept):
+            return Port(Kind.ELEMENT, F32, rows=node.name)
+        return Port(Kind.ELEMENT, F32) if in_pieces else None
+
+    def _is_in_pieces(self, values: tuple[int, ...]) -> bool:
+        return self.in_pieces and any(getattr(self.graph.avals[value], "size", 0) >= SMALL for value in values)
 
     def _visit(self, position: int, node: Node) -> None:
         if fresh := self.fresh_inputs(node):

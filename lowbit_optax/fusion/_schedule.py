@@ -36,11 +36,15 @@ class Member(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """One kernel call. On a CPU it also waits for the values in `after`, which it does not read."""
+    """One kernel call. On a CPU it also waits for the values in `after`, which it does not read.
+
+    A `wide` one is of one large leaf, with broadcasts or reductions along some axes to be done around the kernel.
+    """
 
     program: Program
     implementation: str | None
     members: tuple[Member, ...]
+    wide: bool
     after: tuple[int, ...] = ()
 
 
@@ -53,12 +57,14 @@ class Memory(NamedTuple):
         in_turn: Whether launches that need new arrays go one after another. XLA's CPU compiler would start them all
             at once, and so hold every parameter's updates; in turn, each reuses the memory of those before it.
         in_kernels: Whether kernels take the broadcasts and reductions around them, as `Regions` describes.
+        in_pieces: Whether large leaves' launches take those that are left.
     """
 
     spare: frozenset[int] = frozenset()
     waits: tuple[tuple[int, tuple[int, ...]], ...] = ()
     in_turn: bool = False
     in_kernels: bool = False
+    in_pieces: bool = False
 
 
 class Schedule(NamedTuple):
@@ -77,7 +83,7 @@ class Schedule(NamedTuple):
 
 def schedule(graph: Graph, memory: Memory) -> Schedule:
     replaces = {new: old for new, old in zip(graph.outputs, graph.inputs) if old in memory.spare}
-    plan = _Scheduler(Regions(graph, memory.in_kernels), replaces).run()
+    plan = _Scheduler(Regions(graph, memory.in_kernels, memory.in_pieces), replaces).run()
     return plan._replace(steps=list(_with_waits(plan.steps, memory)))
 
 
@@ -183,7 +189,10 @@ class _Scheduler:
         kernel, node = self.kernels[region, time], self.graph.nodes[self.graph.producers[value]]
         if port := self.regions.terms(node, region):
             reduced = self._compute(kernel, region, node.inputs[0])
-            kernel.results[value] = reduced if port.rows else kernel.builder.op(node.name, [reduced]), port
+            kernel.results[value] = (
+                kernel.builder.op(node.name, [reduced]) if port.kind == Kind.BLOCK else reduced,
+                port,
+            )
         elif node.primitive in STORING:
             kernel.results[value] = self._compute(kernel, region, value), stored_port(node, value)
         else:
@@ -241,7 +250,9 @@ class _Scheduler:
         self.wanted.append(self.fetched.get(value, value))
         self.readers[value] = region
         layout = self.regions.targets[region].layout
-        return kernel.builder.input(port or _input_port(self.graph.avals[value], layout), value)
+        return kernel.builder.input(
+            port or _input_port(self.graph.avals[value], layout, self.regions.in_kernels), value
+        )
 
     def _launches(self) -> Iterable[tuple[Time, Launch]]:
         groups: dict[tuple[Any, ...], list[Member]] = collections.defaultdict(list)
@@ -256,17 +267,32 @@ class _Scheduler:
             groups[time, program, implementation, region if is_alone else shared].append(member)
         for (time, program, implementation, _), members in groups.items():
             for first in range(0, len(members), GROUP):
-                yield time, Launch(program, implementation, tuple(members[first : first + GROUP]))
+                yield (
+                    time,
+                    Launch(
+                        program,
+                        implementation,
+                        tuple(members[first : first + GROUP]),
+                        self._is_wide(program, members[0]),
+                    ),
+                )
+
+    def _is_wide(self, program: Program, member: Member) -> bool:
+        layout, avals = member.layout, self.graph.avals
+        if not self.regions.in_pieces or layout.size < SMALL:
+            return False
+        pairs = zip(program.inputs + program.outputs, member.inputs + member.outputs)
+        return any(not port.rows and 1 < avals[value].size != math.prod(port.shape(layout)) for port, value in pairs)
 
 
-def _input_port(aval: ShapedArray, layout: Layout) -> Port:
+def _input_port(aval: ShapedArray, layout: Layout, has_rows: bool) -> Port:
     """The smallest port that an array can be broadcast to."""
     if aval.size == 1:
         return Port(Kind.SCALAR, aval.dtype)
     if aval.size < layout.size and math.prod(aval.shape[-layout.axes :]) == 1:
         return Port(Kind.BLOCK, aval.dtype)
     is_one_row = aval.size < layout.size and layout.leading and math.prod(aval.shape[: -layout.axes]) == 1
-    return Port(Kind.ELEMENT, aval.dtype, rows="same" if is_one_row else "")
+    return Port(Kind.ELEMENT, aval.dtype, rows="same" if has_rows and is_one_row else "")
 
 
 def _ports(node: Node) -> list[Port | None]:

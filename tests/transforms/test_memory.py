@@ -123,6 +123,13 @@ def test_reductions_need_no_whole_array(name):
     assert temporaries(REDUCING[name]) < 0.2
 
 
+@pytest.mark.parametrize("bits", ["rank1", "factored"])
+@pytest.mark.parametrize("shape", [(32, 1024, 512), (512, 8, 64, 64)], ids=str)
+def test_a_stack_holds_no_float32_moment(bits, shape):
+    memory = compiled_step(lowbit.adamw(1e-3, bits=bits), shape).memory_analysis()
+    assert memory.temp_size_in_bytes < 1.0 * 2**24  # One byte for each weight.
+
+
 def clipped(tx):
     return optax.chain(optax.clip_by_global_norm(1), tx)
 
