@@ -1,6 +1,6 @@
 # The GPU kernels: their tests without a GPU, and the check on a machine that has one.
 
-.PHONY: test-gpu-kernels bench-gpu-code gpu-wheels gpu-check gpu-rehearsal
+.PHONY: test-gpu-kernels peak bench-gpu-code gpu-wheels gpu-check gpu-long gpu-rehearsal
 
 UV ?= .venv/bin/uv
 JAX_011 = .venv-jax011
@@ -25,11 +25,14 @@ $(JAX_012)/ready: pyproject.toml gpu.mk | $(UV)
 # The shared suite takes the GPU back ends on jax 0.11, and the CPU kernel on 0.12.
 test-gpu-kernels: $(JAX_011)/ready $(JAX_012)/ready
 	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS) \
-		-k 'not (test_backends and cpu)'
+		tests/backward/test_memory.py -k 'not (test_backends and cpu) and (not test_memory or on_a_gpu)'
 	JAX_PLATFORMS=cpu $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS) tests/transforms/test_memory.py \
-		-k 'not (test_backends and pallas)'
+		tests/backward/test_results.py -k 'not (test_backends and pallas) and (not test_results or scanned_model)'
 	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(MESH_TESTS) \
 		-k 'not (second_process or other_rules)'
+
+peak: $(JAX_011)/ready
+	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m benchmarks.peak $(PEAK_ARGS)
 
 bench-gpu-code: $(JAX_011)/ready
 	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m benchmarks.gpu_code
@@ -41,6 +44,7 @@ GPU_LOGS ?= build/gpu-logs
 GPU_WORKERS ?= 8
 GPU_TEST_SECONDS ?= 400
 GPU_TORCH_TESTS ?= tests/torch -k 'not torch or cuda or several_devices or torchs_stream or trainer'
+COMMA = ,
 GPU_SITE = build/gpu-site
 GPU_RUN = PYTHONPATH=$(GPU_SITE) PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false
 
@@ -64,6 +68,14 @@ gpu-check:
 		-n $(GPU_WORKERS) --dist worksteal --durations 20 $(GPU_TESTS) $(GPU_TORCH_TESTS),12); tests=$$?; \
 	wait $$!; demo=$$?; \
 	$(call logged,timings,$(GPU_PYTHON) -m benchmarks.gpu $(GPU_BENCH_ARGS),120) && exit $$((tests + demo))
+
+# A 7B model within 23 GiB, and then a long run of a small one. gpu-check installs the peers for it.
+gpu-long:
+	mkdir -p $(GPU_LOGS)
+	@$(call logged,capped,$(GPU_PYTHON) -m benchmarks.whole_step --models 7B --cap 23 \
+		--ways 'step_in_backward$(COMMA) 4 bits$(COMMA) clipped',3)
+	@$(call logged,ordinary,$(GPU_PYTHON) -m benchmarks.whole_step --models 7B --ways 'step$(COMMA) 4 bits$(COMMA) clipped',3)
+	@$(call logged,training,$(GPU_PYTHON) -m benchmarks.gpu_training,14)
 
 # gpu-check on the CPU and on tiny arrays, with Triton's interpreter in place of the card. FlashOptim needs a real one.
 gpu-rehearsal: .venv/dev-ready gpu-wheels

@@ -4,8 +4,10 @@ import argparse
 import concurrent.futures
 import dataclasses
 import multiprocessing
+import os
 import resource
 import statistics
+import subprocess
 import time
 
 import jax
@@ -54,7 +56,12 @@ def main() -> None:
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=DEFAULT_WAYS, metavar="WAY")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--cap", type=float, help="the GiB of the first NVIDIA GPU that JAX may use")
     args = parser.parse_args()
+    if args.cap:
+        query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(args.cap * 1024 / float(subprocess.check_output(query)))
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
     print(
         "| Model | Way to train | Seconds per step | Tokens per second | Peak bytes per weight |\n|---|---|--:|--:|--:|"
     )

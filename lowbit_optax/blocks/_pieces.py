@@ -62,7 +62,7 @@ def in_pieces(
 
     def blank(i: int, port: Port, shape: tuple[int, ...]) -> jax.Array:
         if i in folds:
-            return jnp.full(shape, identity(Op(folds[i], (), port.dtype, port.kind)))
+            return jnp.full(shape, identity(Op(folds[i], (), port.dtype, port.kind)).item(), port.dtype)
         return inputs[sources[i]] if i in sources else reshaped(jnp.zeros(shape, port.dtype), 1, -1, length)
 
     def advance(first: jax.Array | int, count: int, outputs: list[jax.Array]) -> list[jax.Array]:

@@ -60,7 +60,9 @@ def launch_wide(
             for i, port in enumerate(program.outputs)
         ]
         folds = {number: name for number, (name, axes) in reductions.items() if axis in axes}
-        outputs = in_pieces(run, program, shaped, shapes, axis=axis, length=lengths[axis], pieces=pieces, write_late=True, folds=folds)
+        outputs = in_pieces(
+            run, program, shaped, shapes, axis=axis, length=lengths[axis], pieces=pieces, write_late=True, folds=folds
+        )
         return [x.reshape(aval.shape) for x, aval in zip(outputs, wanted)]
 
     return without_explicit_axes(run_all, list(leaf.operands), [aval.sharding.spec for aval in wanted])

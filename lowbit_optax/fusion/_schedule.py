@@ -135,7 +135,8 @@ class _Scheduler:
     def run(self) -> Schedule:
         graph = self.graph
         outputs = [self.before_stash.get(value, value) for value in graph.outputs]
-        finals = {value: region for value in outputs if (region := self.regions.of(value)) is not None}
+        stored_first = sorted(outputs, key=lambda value: not self.regions.is_encoded(value))
+        finals = {value: region for value in stored_first if (region := self.regions.of(value)) is not None}
         for value, region in finals.items():
             self.last[region] = max(self.last.get(region, Time()), self._time(value))
         for value, region in finals.items():

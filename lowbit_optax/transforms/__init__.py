@@ -4,7 +4,19 @@ from ._accumulate import accumulate, accumulator_of
 from ._checks import check_transformation
 from ._convert import dequantize, import_state
 from ._moments import decode, encode
-from ._options import STABLE_EMBEDDING, WIDTHS, Bits, Config, Label, Options, Request, RoundingOptions, WeightRounding, Width, by_path
+from ._options import (
+    STABLE_EMBEDDING,
+    WIDTHS,
+    Bits,
+    Config,
+    Label,
+    Options,
+    Request,
+    RoundingOptions,
+    WeightRounding,
+    Width,
+    by_path,
+)
 from ._quantize import quantize
 from ._rounding import RoundWeightsState, residual_unit, round_weights
 from ._shardings import state_shardings

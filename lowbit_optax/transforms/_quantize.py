@@ -28,7 +28,7 @@ def quantize(inner: optax.GradientTransformation, **options: Unpack[Options]) ->
     `inner.update` does not show, stay exact; `summary` says which.
 
     Args:
-        inner: PyTree Optax transformation. Extra arguments to `update` are passed on to it.
+        inner: Any Optax transformation. Extra arguments to `update` are passed on to it.
         **options: Any of the following.
 
             bits: 2, 4, 8 (the default), 16, 32, "fp8", "bfloat16", "rank1" or "factored"; a dict of them by Optax's
