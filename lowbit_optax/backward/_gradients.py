@@ -156,16 +156,15 @@ class Gradients:
             is_end = node.name in _MAKE_GRADIENTS or fusion.holds_loop(node.primitive, node.params)
             return [] if is_end else [value for value in node.inputs if graph.avals[value].size * 2 >= aval.size]
 
-        for position in graph.needed([gradient], (), (), inputs):
-            node = graph.nodes[position]
-            if node.name == "scan" and any(map(self._is_backward_stack, node.outputs)) and aval.ndim > 1:
-                stacks = Loop.of(graph, node).stacks_out
-                if not set(stacks).isdisjoint(graph.read_by(graph.needed([gradient], (), (), inputs)) | {gradient}):
-                    return "its layers are rearranged, or are used outside their scan too"
-            elif fusion.holds_loop(node.primitive, node.params) and node.name != "scan" and aval.ndim > 2:
-                return f"its scan is inside a {node.name}"
-            if aval.ndim > 2 and (node.name == "pad" or (node.name == "scan" and node.params["length"] in aval.shape)):
+        positions = graph.needed([gradient], (), (), inputs)
+        parts = {gradient}.union(*(inputs(graph.nodes[position]) for position in positions))
+        if aval.ndim > 1 and any(map(self._is_backward_stack, parts)):
+            return "its layers are rearranged, or are used outside their scan too"
+        for node in map(graph.nodes.__getitem__, positions if aval.ndim > 2 else ()):
+            if node.name == "pad" or (node.name == "scan" and node.params["length"] in aval.shape):
                 return "its layers are taken by indexing, and not by scan"
+            if node.name != "scan" and fusion.holds_loop(node.primitive, node.params):
+                return f"its scan is inside a {node.name}"
         return ""
 
 
