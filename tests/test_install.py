@@ -61,13 +61,15 @@ def test_mypy_flags_mistakes_and_passes_the_manual(wheel, tmp_path):
     site, work = tmp_path / "site", tmp_path / "work"
     run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, wheel, cwd=tmp_path)
     work.mkdir()
+    # A page's examples are fragments: they leave out the user's own variables, and give one name several uses.
+    header = '# mypy: allow-redefinition, allow-untyped-defs, disable-error-code="name-defined"\n'
     (work / "mistakes.py").write_text(f"import optax, lowbit_optax as lowbit\n{MISTAKES}")
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-        (work / f"page_{page.stem.replace('-', '_')}.py").write_text("\n".join(blocks))
-    # A page's examples are fragments: they leave out the user's own variables, and give one name several uses.
-    flags = ["--ignore-missing-imports", "--allow-redefinition", "--disable-error-code=name-defined"]
-    command = [sys.executable, "-m", "mypy", *flags, f"--cache-dir={ROOT / '.mypy_cache/users'}", "."]
+        (work / f"page_{page.stem.replace('-', '_')}.py").write_text(header + "\n".join(blocks))
+    # With the project's settings and cache, JAX and torch need not be read again.
+    flags = [f"--config-file={ROOT / 'pyproject.toml'}", f"--cache-dir={ROOT / '.mypy_cache'}"]
+    command = [sys.executable, "-m", "mypy", *flags, "."]
     report = subprocess.run(command, cwd=work, env=os.environ | {"PYTHONPATH": site}, capture_output=True, text=True)
     flagged = set(re.findall(r"^(\S+:\d+): error", report.stdout, re.MULTILINE))
     assert flagged == {f"mistakes.py:{line + 2}" for line in range(len(MISTAKES.splitlines()))}, report.stdout

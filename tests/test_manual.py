@@ -53,7 +53,8 @@ def test_a_docstring_lists_every_argument(name):
     listed = set()
     for names in re.findall(r"^ {4}([*\w, ]+):", inspect.getdoc(PUBLIC[name]), re.MULTILINE):
         listed.update(re.findall(r"\w+", names))
-    constructor = getattr(PUBLIC[name], "__dict__", {}).get("__init__", PUBLIC[name])
+    is_plain_class = inspect.isclass(PUBLIC[name]) and not issubclass(PUBLIC[name], tuple)
+    constructor = PUBLIC[name].__init__ if is_plain_class else PUBLIC[name]
     arguments = inspect.signature(inspect.unwrap(constructor)).parameters
     assert arguments.keys() - {"self", "parent", "name"} <= listed  # linen adds the last two.
 

@@ -32,12 +32,16 @@ STACKS = {
 }
 
 
-@pytest.mark.parametrize("name", STACKS)
+def some_slow(names, *slow):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in names]
+
+
+@pytest.mark.parametrize("name", some_slow(STACKS, "checkpointed layers", "reversed and unrolled", "scaled outside"))
 def test_a_scanned_model(name):
     assert_same_steps(STACKS[name], clipped(lowbit.adamw(0.01)), models.parameters())
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", some_slow([8, 4], 8))
 def test_layers_along_the_second_axis(bits, implementation):
     tx = lowbit.adamw(0.01, bits=bits, implementation=implementation)
     assert_same_steps(models.along(1), tx, models.parameters(axis=1))
@@ -49,6 +53,7 @@ def test_layers_along_the_last_axis():
     assert_same_steps(models.along(2), lowbit.adamw(0.01), params, held=["'layers/up'", "blocks"])
 
 
+@pytest.mark.slow
 def test_scans_in_a_scan():
     params = models.parameters(depth=4)
     params["layers"] = jax.tree.map(lambda w: w.reshape(2, 2, *w.shape[1:]), params["layers"])
@@ -76,12 +81,12 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", some_slow(OPTIMIZERS, "finite", "multi_steps", "lamb", "plain_optax"))
 def test_an_optimizer(name):
     assert_same_steps(models.scanned, OPTIMIZERS[name], models.parameters())
 
 
-@pytest.mark.parametrize("name", ["finite", "accumulate", "lamb"])
+@pytest.mark.parametrize("name", some_slow(["finite", "accumulate", "lamb"], "accumulate", "lamb"))
 def test_an_unrolled_model(name):
     assert_same_steps(models.unrolled, OPTIMIZERS[name], models.unrolled_parameters(depth=2))
 
