@@ -16,6 +16,7 @@ from benchmarks.speed_shapes import MODELS
 OURS = {
     "8-bit, step": (8, "step"),
     "4-bit, step": (4, "step"),
+    "2-bit, step": (2, "step"),
     "8-bit, update": (8, "update"),
     "4-bit, update": (4, "update"),
 }
@@ -27,6 +28,8 @@ TARGETS = [
     ("8-bit, step", "optax.adamw", 1.5),
     ("4-bit, step", "optax.adamw", 1),
     ("8-bit, step", "torch fused AdamW", 1.2),
+    ("4-bit, step", "torch fused AdamW", 1),
+    ("2-bit, step", "torch fused AdamW", 1),
 ]
 
 

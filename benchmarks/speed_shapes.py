@@ -22,6 +22,7 @@ MODELS = {
     "resnet50": resnet50(),
     "embedding": [(250_002, 512)],
     "small": [(64, 64 + i % 7 * 16) if i % 3 else (256 + i,) for i in range(300)],
+    "varied": [(48 + i % 8 * 8, 96 + i % 5 * 24) for i in range(240)],  # 40 shapes
     "tiny": [(500 + i % 10 * 100,) for i in range(300)],
     "medium": transformer(6, 512, 2048, 32000),
     "medium x10": transformer(6, 512, 2048, 32000) * 10,

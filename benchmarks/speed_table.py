@@ -53,7 +53,7 @@ def optimizers():
 
 
 def formats():
-    for bits in (2, 16, "fp8", "bfloat16", "rank1", "factored"):
+    for bits in (2, {"mu": 4, "nu": 2}, 16, "fp8", "bfloat16", "rank1", "factored"):
         row(f"adamw, {bits}", "medium", lowbit.adamw(1e-3, bits=bits), optax.adamw(1e-3))
     for mode in ("nearest", "stochastic", "kahan", "residual8"):
         ours = lowbit.adamw(1e-3, weight_rounding=mode)
@@ -68,6 +68,7 @@ def interfaces():
             row(f"{interface}, {dtype}", "medium", lowbit.adamw(1e-3), optax.adamw(1e-3), interface, dtype)
         fused = functools.partial(torch.optim.AdamW, fused=True)
         row(f"torch, {dtype}, against torch's fused", "medium", lowbit.torch.AdamW, fused, "torch", dtype)
+    row("torch, 240 tensors of 40 shapes, against torch's fused", "varied", lowbit.torch.AdamW, fused, "torch")
 
 
 def wrappers():
