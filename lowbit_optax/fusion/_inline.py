@@ -18,7 +18,7 @@ from ._node import SMALL, Node, holds_loop
 if TYPE_CHECKING:
     from ._graph import Graph
 
-_AS_FLOATS = {"reduce_and": lax.reduce_min_p, "reduce_or": lax.reduce_max_p}
+_AS_FLOATS = {"reduce_and": lax.reduce_min, "reduce_or": lax.reduce_max}
 # Running both sides of a branch made of these costs less than the arrays that the branch would need in memory.
 _CHEAP = {*ELEMENTWISE, "broadcast_in_dim", "convert_element_type", "integer_pow", "square", "sign", "pow", "pvary"}
 # Beside a kernel so do these, as the branch would also keep `apply_updates` out of it.
@@ -82,8 +82,8 @@ class Inliner:
             return node.inputs
         if node.name == "select_n":
             return [self._choose(node, *avals)]
-        if node.name in _AS_FLOATS and self.graph.avals[node.inputs[0]].dtype == bool:
-            return self._in_floats(node, *avals)
+        if node.name in _AS_FLOATS and avals[0].dtype == bool and self.graph.avals[node.inputs[0]].size >= SMALL:
+            return self._in_floats(node)
         return self._add(node, avals)
 
     def _body(self, node: Node) -> Any:
@@ -111,19 +111,15 @@ class Inliner:
             values.update(zip(node.outputs, self._take(moved, [other.avals[value] for value in node.outputs], True)))
         return [values[value] for value in other.outputs]
 
-    def _in_floats(self, reduction: Node, aval: ShapedArray) -> tuple[int, ...]:
+    def _in_floats(self, reduction: Node) -> tuple[int, ...]:
         """`all` or `any` as the least or greatest of zeros and ones, since kernels reduce only floats."""
-        if self.graph.avals[reduction.inputs[0]].size < SMALL:
-            return self._add(reduction, [aval])
-        numbers = self._convert(reduction, reduction.inputs[0], np.float32)
-        node = reduction.beside(_AS_FLOATS[reduction.name], [numbers], **reduction.params)
-        (result,) = self._add(node, [aval.update(dtype=np.dtype(np.float32))])
-        return (self._convert(reduction, result, bool),)
 
-    def _convert(self, user: Node, value: int, dtype: type) -> int:
-        aval = self.graph.avals[value].update(dtype=np.dtype(dtype), weak_type=False)
-        node = user.beside(lax.convert_element_type_p, [value], new_dtype=aval.dtype, weak_type=False, sharding=None)
-        return self._add(node, [aval])[0]
+        def reduced(flags: jax.Array) -> jax.Array:
+            return _AS_FLOATS[reduction.name](flags.astype(np.float32), reduction.params["axes"]) > 0
+
+        with reduction.context.manager:
+            jaxpr = jax.make_jaxpr(reduced)(self.graph.avals[reduction.inputs[0]])
+        return self.call(jaxpr, reduction.inputs, in_jit=True)
 
     def _is_worth_both_sides(self, cond: Node) -> bool:
         if jax.sharding.get_abstract_mesh().manual_axes or cond.effectful:
@@ -135,7 +131,9 @@ class Inliner:
 
     def _both_sides(self, cond: Node, avals: Sequence[Any], in_jit: bool) -> list[int]:
         index, *operands = cond.inputs
-        which = self._convert(cond, index, bool)
+        flag = self.graph.avals[index].update(dtype=np.dtype(bool), weak_type=False)
+        params = {"new_dtype": flag.dtype, "weak_type": False, "sharding": None}
+        (which,) = self._add(cond.beside(lax.convert_element_type_p, [index], **params), [flag])
         results = []
         for number, branch in enumerate(cond.params["branches"]):
             self._sides.append(_Side(cond, which, number, len(self.graph.avals)))

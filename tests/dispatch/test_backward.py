@@ -2,6 +2,8 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType
 
@@ -74,6 +76,14 @@ def test_explicit_axes(tx):
     with jax.set_mesh(mesh):
         actual = run(lowbit.step_in_backward(loss, tx), tx, split(params, mesh))
     assert oracle.error(actual, expected, params) < 2e-3 and actual.sharding.spec == jax.P(None, "rows", None)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_one_bad_element_of_a_large_split_gradient_is_found(kind):
+    tx, mesh = optax.apply_if_finite(lowbit.sgd(1.0, 0.5), 2), mesh_of(kind)
+    ones, bad = split([np.ones((512, 512), np.float32), np.diag(np.float32([1] * 511 + [np.inf]))], mesh)
+    advance, state = jax.jit(lambda *args: lowbit.step(tx, *args)[0]), tx.init(ones)
+    np.testing.assert_array_equal([advance(ones, state, ones), advance(bad, state, ones)], [0 * ones, ones])
 
 
 def test_data_parallel_inside_shard_map():

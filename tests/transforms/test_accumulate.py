@@ -98,6 +98,12 @@ def test_bad_arguments_are_refused(arguments, message):
         lowbit.accumulate(optax.sgd(0.1), **arguments)
 
 
+def test_one_bad_element_of_a_large_gradient_is_found():
+    tx, ones = optax.apply_if_finite(lowbit.sgd(1.0, 0.5), 2), jnp.ones((512, 512))
+    advance = jax.jit(lambda gradient: lowbit.step(tx, gradient, tx.init(ones), ones)[0])
+    np.testing.assert_array_equal([advance(ones), advance(ones.at[-1, -1].set(np.inf))], [0 * ones, ones])
+
+
 WRAPPERS = {
     "MultiSteps": lambda tx: optax.MultiSteps(tx, 2),
     "apply_if_finite": lambda tx: optax.apply_if_finite(tx, 2),
