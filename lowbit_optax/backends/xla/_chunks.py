@@ -18,6 +18,7 @@ from ._run import run_leaf
 
 _LEAST_SIZE = 2**20  # With fewer elements to a piece, an accelerator waits for its launches.
 _LEAST_ON_CPU = 2**16  # A CPU has none, and holds the temporaries of all the leaves at once.
+_MOST_ON_CPU = 2 * MOST_PIECES  # It also holds the piece that waits to be written.
 _MOST_GATHERED = 2**25  # elements, whose temporaries take about half a gigabyte
 
 
@@ -59,7 +60,8 @@ def _cut(layout: Layout, devices: int, on_cpu: bool = False) -> _Cut:
     lengths = [size // math.gcd(size, devices) for size in layout.leading] or [1]
     # Where a split cuts through blocks and the rows do not divide, XLA gathers each piece on this many devices.
     copies = devices // math.gcd(layout.rows, devices)
-    pieces = min(MOST_PIECES * copies, layout.size // (_LEAST_ON_CPU if on_cpu else _LEAST_SIZE), max(lengths))
+    most, least_size = (_MOST_ON_CPU, _LEAST_ON_CPU) if on_cpu else (MOST_PIECES, _LEAST_SIZE)
+    pieces = min(most * copies, layout.size // least_size, max(lengths))
     return _Cut(lengths.index(max(lengths)), max(lengths), max(pieces, 1))
 
 
