@@ -73,8 +73,7 @@ class Gradients:
 
     def forward(self) -> PyTree:
         """What the loss returns."""
-        effects = [i for i, node in enumerate(self._graph.nodes) if node.effectful and not self._is_backward(i)]
-        return trees.with_leaves(self._result_types, self._compute(self._results, effects))
+        return trees.with_leaves(self._result_types, self._compute(self._results, self._effects(backward=False)))
 
     def backward(
         self, seed: jax.Array, wanted: Iterable[int], riders: Mapping[int, Rider], *, is_first: bool
@@ -82,11 +81,13 @@ class Gradients:
         """One backward pass from `seed`, which is 1, with a rider in some loops. Returns the `wanted` gradients."""
         self._values = {value: x for value, x in self._values.items() if value not in self._backward}
         self._values[self._seed], self._riders = seed, dict(riders)
-        effects = [i for i, node in enumerate(self._graph.nodes) if node.effectful and self._is_backward(i)]
-        return self._compute([self._gradients[position] for position in wanted], [*riders, *effects * is_first])
+        effects = self._effects(backward=True) if is_first else []
+        return self._compute([self._gradients[position] for position in wanted], [*riders, *effects])
 
-    def _is_backward(self, position: int) -> bool:
-        return not self._backward.isdisjoint(self._graph.nodes[position].inputs)
+    def _effects(self, *, backward: bool) -> list[int]:
+        """The positions of one pass's nodes that must run even if nothing needs their results."""
+        effectful = {i: node for i, node in enumerate(self._graph.nodes) if node.effectful}
+        return [i for i, node in effectful.items() if any(x in self._backward for x in node.inputs) == backward]
 
     def _compute(self, wanted: Sequence[int], nodes: Iterable[int] = ()) -> list[jax.Array]:
         graph, values = self._graph, self._values

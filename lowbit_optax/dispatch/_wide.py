@@ -29,9 +29,10 @@ def launch_wide(
 ) -> list[jax.Array]:
     """The outputs, of the `wanted` types. `reductions` has the name and the axes of those that are yet to be made."""
     layout = leaf.layout
-    is_wide = [port.kind == Kind.ELEMENT and not port.rows for port in program.inputs + program.outputs]
-    is_partial = [jnp.size(x) < math.prod(port.shape(layout)) for port, x in zip(program.inputs, leaf.operands)]
-    needs_room = any(map(min, is_wide, is_partial + [i in reductions for i in range(len(wanted))]))
+    pairs = zip(program.inputs, leaf.operands)
+    around = [port for port, x in pairs if jnp.size(x) < math.prod(port.shape(layout))]
+    around += [program.outputs[number] for number in reductions]
+    needs_room = any(port.kind == Kind.ELEMENT and not port.rows for port in around)
     # Any even split of an axis gives each device whole runs of this length, so a piece has a share of every device's.
     devices = jax.device_count() if may_be_split(leaf.operands) else 1
     lengths = [size // math.gcd(size, devices) for size in layout.leading] or [1]
