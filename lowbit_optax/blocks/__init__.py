@@ -1,7 +1,7 @@
 """What every back end is given: a block program, and the arrays to run it on."""
 
 from ._layout import Layout
-from ._pieces import MOST_PIECES, in_pieces
+from ._pieces import MOST_PIECES, in_pieces, run_lengths
 from ._program import (
     ELEMENTWISE,
     FOLDED_ROWS,
@@ -39,5 +39,6 @@ __all__ = [
     "hoist_scalars",
     "identity",
     "in_pieces",
+    "run_lengths",
     "without_rows",
 ]

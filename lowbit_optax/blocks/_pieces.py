@@ -1,14 +1,24 @@
 """A loop that takes a program's arrays a piece at a time, so that only one piece's temporaries exist."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ._layout import Layout
 from ._program import ELEMENTWISE, REDUCTIONS, Kind, Op, Port, Program, identity
 
 MOST_PIECES = 16
+
+
+def run_lengths(layout: Layout, devices: int) -> list[int]:
+    """For each leading axis, a `length` for `in_pieces`.
+
+    Any even split of the axis gives each device whole runs of that length, so a piece has a share of every device's.
+    """
+    return [size // math.gcd(size, devices) for size in layout.leading] or [1]
 
 
 def in_pieces(

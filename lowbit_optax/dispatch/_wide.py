@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 
-from ..blocks import Kind, Layout, Leaf, Port, Program, block_starts, in_pieces
+from ..blocks import Kind, Layout, Leaf, Port, Program, block_starts, in_pieces, run_lengths
 from ._launch import launch
 from ._meshes import may_be_split, without_explicit_axes
 
@@ -33,9 +33,8 @@ def launch_wide(
     around = [port for port, x in pairs if jnp.size(x) < math.prod(port.shape(layout))]
     around += [program.outputs[number] for number in reductions]
     needs_room = any(port.kind == Kind.ELEMENT and not port.rows for port in around)
-    # Any even split of an axis gives each device whole runs of this length, so a piece has a share of every device's.
     devices = jax.device_count() if may_be_split(leaf.operands) else 1
-    lengths = [size // math.gcd(size, devices) for size in layout.leading] or [1]
+    lengths = run_lengths(layout, devices)
     pieces = min(_MOST_PIECES, layout.size // _LEAST_SIZE, max(lengths)) if needs_room else 1
     axis = next(i for i, length in enumerate(lengths) if length >= pieces)
     if pieces > 1 and program.positional:

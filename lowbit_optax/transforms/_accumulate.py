@@ -18,9 +18,9 @@ from ..trees import PyTree
 from ._apply import update_and_apply
 from ._checks import check_transformation
 from ._initial import initial_state
-from ._moments import Parameter, at_rest
+from ._moments import Parameter
 from ._names import boxed_like
-from ._options import Config, StorageOptions, check_choice
+from ._options import Config, StorageOptions, check_choice, is_integer
 from ._placement import split_like, whole_shape
 from ._plan import Plan
 from ._state import Moment, QuantizedState, Storage, is_quantized, read_groups, write_moments
@@ -55,7 +55,7 @@ def accumulate(
     """
     check_transformation(tx, "accumulate takes (tx, every)")
     check_choice("bits", bits, (8, 16, 32))
-    if not callable(every) and (isinstance(every, bool) or not isinstance(every, int | np.integer) or every < 1):
+    if not callable(every) and (not is_integer(every) or every < 1):
         raise ValueError(f"every must be a whole number of at least 1, or a schedule, not {every!r}.")
     if "weight_rounding" in options:
         raise TypeError("accumulate does not round weights. Give weight_rounding to the optimizer inside it.")
@@ -156,10 +156,11 @@ class _FromMean:
     def update(self, _: None, state: PyTree, params: PyTree, **extra: Any) -> tuple[PyTree, PyTree]:
         old, mean = state
         values, weights = trees.by_name(mean.inner), trees.by_name(params)
-        for group in read_groups(mean):
+        groups = read_groups(mean)
+        for group in groups:
             values |= split_like(Parameter(group, self.config).load(), weights.get(group[0].path))
         values = dict(zip(values, map(jnp.astype, values.values(), self.dtypes)))
-        grads = boxed_like(mean.inner, values, read_groups(mean), params)
+        grads = boxed_like(mean.inner, values, groups, params)
         updates, new = self.inner.update(grads, old, params, **extra)
         return updates, (jax.tree.map(keep_type, old, new), mean)
 
@@ -192,7 +193,8 @@ def _add(mean: QuantizedState, grads: PyTree, count: jax.Array, options: _Static
         return keep_type(old, new)
 
     new = {path: added(old[path], gradient) for path, gradient in trees.by_name(widen(grads)).items()}
-    stored = [moment for parameter in parameters for moment in parameter.store(new, mean.dither_step)]
-    at_home = [moment.holding(at_rest(array, options.config.offload) for array in moment.arrays) for moment in stored]
+    stored = []
+    for parameter in parameters:
+        stored += parameter.put_away(parameter.store(new, mean.dither_step))
     inner = trees.with_leaves(mean.inner, map(new.get, old))
-    return write_moments(mean, inner, at_home)._replace(dither_step=mean.dither_step + 1)
+    return write_moments(mean, inner, stored)._replace(dither_step=mean.dither_step + 1)

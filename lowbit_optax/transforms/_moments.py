@@ -104,6 +104,10 @@ class Parameter:
                 arrays[moment.name][:0] = [codes] if scales is None else [codes, scales]
         return [moment.holding(arrays[moment.name]) for moment in self.moments]
 
+    def put_away(self, moments: Sequence[Moment]) -> list[Moment]:
+        """`moments` where they are kept between steps."""
+        return [moment.holding(at_rest(x, self.options.offload) for x in moment.arrays) for moment in moments]
+
     def losses(self, values: dict[str, jax.Array], step: ArrayLike) -> list[tuple[Moment, jax.Array]]:
         """What `store` takes from each moment whose format feeds that back."""
         return [

@@ -100,9 +100,9 @@ class Config:
     def __post_init__(self) -> None:
         if not callable(self.bits):
             _check_label(self.bits, "bits")
-        if not _is_integer(self.min_size) or self.min_size < 0:
+        if not is_integer(self.min_size) or self.min_size < 0:
             raise ValueError(f"min_size must be a whole number of elements, not {self.min_size!r}.")
-        if not _is_integer(self.block_size) or self.block_size not in range(8, 4097, 8):
+        if not is_integer(self.block_size) or self.block_size not in range(8, 4097, 8):
             raise ValueError(f"block_size must be a multiple of 8 from 8 to 4096, not {self.block_size!r}.")
         check_choice("offload", self.offload, (False, True))
         check_choice("weight_rounding", self.weight_rounding, (*ROUNDINGS, None))
@@ -193,14 +193,14 @@ def check_choice(option: str, value: Any, choices: Collection[Any]) -> None:
 
 def _check_label(label: PyTree, where: str) -> None:
     for width in label.values() if isinstance(label, Mapping) else [label]:
-        if not (_is_integer(width) or isinstance(width, str)) or width not in WIDTHS:
+        if not (is_integer(width) or isinstance(width, str)) or width not in WIDTHS:
             raise ValueError(
                 f"Unknown format {width!r} in {where}. Use one of {', '.join(map(repr, WIDTHS))}, a dict of them by "
                 "moment such as {'mu': 4, 'nu': 8}, or by_path for rules by parameter."
             )
 
 
-def _is_integer(value: object) -> bool:
+def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 

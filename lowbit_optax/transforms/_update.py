@@ -14,7 +14,7 @@ from ..trees import PyTree
 from ._checks import check_gradients, check_roles, check_storage
 from ._feedback import Rerun, fed_back
 from ._idle import dither_step, store_changes
-from ._moments import Parameter, at_rest
+from ._moments import Parameter
 from ._names import boxed_like
 from ._options import Config
 from ._placement import split_like
@@ -49,7 +49,7 @@ def update_moments(
         step = dither_step(parameter, old, roles, state.dither_step)
         group = store_changes(parameter, old, values, roles, step)
         check_roles(group, roles)
-        stored += [moment.holding(at_rest(array, options.offload) for array in moment.arrays) for moment in group]
+        stored += parameter.put_away(group)
         losses += parameter.losses(values, step)
     if rerun:
         updates = fed_back(rerun, old, losses, {place: role.decay for place, role in roles.items()})

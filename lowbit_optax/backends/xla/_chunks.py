@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...blocks import MOST_PIECES, Kind, Layout, Leaf, Program, block_starts, in_pieces
+from ...blocks import MOST_PIECES, Kind, Layout, Leaf, Program, block_starts, in_pieces, run_lengths
 from ._run import run_leaf
 
 _LEAST_SIZE = 2**20  # With fewer elements to a piece, an accelerator waits for its launches.
@@ -56,8 +56,7 @@ class _Cut(NamedTuple):
 
 
 def _cut(layout: Layout, devices: int, on_cpu: bool = False) -> _Cut:
-    # Any even split of an axis gives each device whole runs of this length, so a piece has a share of every device's.
-    lengths = [size // math.gcd(size, devices) for size in layout.leading] or [1]
+    lengths = run_lengths(layout, devices)
     # Where a split cuts through blocks and the rows do not divide, XLA gathers each piece on this many devices.
     copies = devices // math.gcd(layout.rows, devices)
     most, least_size = (_MOST_ON_CPU, _LEAST_ON_CPU) if on_cpu else (MOST_PIECES, _LEAST_SIZE)
