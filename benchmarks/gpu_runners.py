@@ -156,6 +156,7 @@ FAMILIES = {
         {
             JUDGED[1]: _torch(*_OURS),
             "lowbit torch, 4-bit": _torch(*_OURS, bits=4),
+            "lowbit torch, 2-bit": _torch(*_OURS, bits=2),
             "lowbit torch, 8-bit, offloaded": _torch(*_OURS, offload=True),
         },
     ),
@@ -165,6 +166,7 @@ FAMILIES = {
         {
             JUDGED[0]: _jax(bits=8),
             "lowbit step, 4-bit": _jax(bits=4),
+            "lowbit step, 2-bit": _jax(bits=2),
             "lowbit update, 8-bit": _jax(bits=8, in_two=True),
         },
     ),
