@@ -16,7 +16,8 @@ from ...blocks import FOLDED_ROWS, REDUCTIONS, Kind, Program, identity
 from ._llvm import Function, Register, i64
 from ._packing import pack, unpack
 from ._passes import Pass, products_to_fuse, split
-from ._vectors import Vectors, scalar_type
+from ._positions import regrouped
+from ._vectors import Vectors
 
 _LANES, _BATCH_ELEMENTS = 16, 2048
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
@@ -28,7 +29,7 @@ def generate(program: Program, ragged: bool, width: int) -> str:
 
     Unless `ragged`, every block must be full, and no port may have `rows`.
     """
-    return _Emitter(program, ragged, width).text()
+    return _Emitter(regrouped(program), ragged, width).text()
 
 
 class _Block(NamedTuple):
@@ -46,6 +47,7 @@ class _Emitter:
         self.batch = min(_LANES, 2 ** max(_BATCH_ELEMENTS // program.block, 1).bit_length() // 2)
         self.across = Vectors(self.f, self.batch)
         self.along = Vectors(self.f, math.gcd(program.block, width))
+        self.kept = Vectors(self.f, self.along.width // 2)  # A register: what a block's reduction is folded to.
         self.columns = Register("i64", "%columns")
         self.ports = program.inputs + program.outputs
         arrays = Register("ptr", "%arrays")
@@ -56,7 +58,9 @@ class _Emitter:
         self.unpacked = {i: self.f.stack(size + program.block) for i, p in enumerate(self.ports) if p.per_byte > 1}
         self.per_block: dict[int, Register] = collections.defaultdict(lambda: self.f.stack(4 * self.batch))
         self.places = [self.f.stack(8 * self.batch) for _ in ("row", "column")]
+        self.partial: dict[int, Register] = collections.defaultdict(lambda: self.f.stack(4 * self.batch * width))
         self.values: dict[int, Register] = {}
+        self.once, *self.passes = split(program)
         self.fused = products_to_fuse(program)
 
     def text(self) -> str:
@@ -69,15 +73,16 @@ class _Emitter:
                 self.values[i] = scalars.load(op.dtype, self.arrays[op.value], i64(0))
             elif op.kind == Kind.SCALAR and op.name != "const":
                 self.values[i] = self._apply(scalars, i, {})
+        with f.loop(i64(0), i64(program.block), self.along.width) as lane:
+            self._vector(self.once, _Block(*[i64(0)] * 4), lane, None, {}, {})
         stop = Register("i64", "%stop")
         with f.loop(Register("i64", "%first"), stop, self.batch) as self.first:
             self.count = self._least(f.binary("sub", stop, self.first), i64(self.batch))
             self.present = self._lanes_below(self.across, self.count)
             self._locate()
             self._each_packed(range(len(program.inputs)), unpack)
-            passes = split(program)
             streams = [i for i, port in enumerate(program.inputs) if port.kind == Kind.ELEMENT and not port.rows]
-            for number, current in enumerate(passes):
+            for number, current in enumerate(self.passes):
                 self._between(current)
                 if (
                     current.per_element
@@ -85,7 +90,7 @@ class _Emitter:
                     or current.reductions
                     or self._outputs(current, Kind.ELEMENT)
                 ):
-                    self._sweep(current, streams[number :: len(passes)])
+                    self._sweep(current, streams[number :: len(self.passes)])
             self._each_packed(range(len(program.inputs), len(self.ports)), pack)
         attributes = 'nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512"'
         return f.text(f"void @blocks(ptr %arrays, i64 %size, i64 %columns, i64 %first, i64 %stop) {attributes}")
@@ -136,10 +141,11 @@ class _Emitter:
                 with f.loop(i64(0), self.count) as number:
                     start = f.let("i32", f"trunc {self._offset(self._block(number))} to i32")
                     f.store(start, f.at(self.per_block[i], "i32", number))
-            if op.name == "start" or op.name in REDUCTIONS:
                 self.values[i] = across.load(op.dtype, self.per_block[i], i64(0))
                 continue
-            if op.name == "input":
+            if op.name in REDUCTIONS:
+                self.values[i] = across.reduce(op, self.partial[i], self.kept.width)
+            elif op.name == "input":
                 self.values[i] = across.load(op.dtype, self.arrays[op.value], self.first, self.present)
             else:
                 self.values[i] = self._apply(across, i, {j: self.values[j] for j in op.args if self._is_block(j)})
@@ -164,17 +170,19 @@ class _Emitter:
             totals = {i: f.stack(4 * along.width) for i in current.reductions}
             for i, total in totals.items():
                 along.store(along.constant(identity(ops[i])), total, i64(0))
-            for is_full, test in self._cases(block):
+            whole = f.binary("and", block.length, -along.width)
+            with f.when(f.let("i1", f"icmp sgt {whole}, 0")), f.loop(i64(0), whole, along.width) as lane:
+                self._vector(current, block, lane, None, dict(shared), totals)
+                self._prefetch(block, lane, prefetch)
+            if self.ragged:
                 # A short block runs a little past its end, to zero the codes that share its last byte.
-                stop = self._least(f.binary("add", block.length, 3), i64(self.program.block))
-                with f.when(test), f.loop(i64(0), i64(self.program.block) if is_full else stop, along.width) as lane:
-                    mask = None if is_full else self._lanes_below(along, f.binary("sub", block.length, lane))
+                stop = self._least(f.binary("add", block.length, self.program.parts - 1), i64(self.program.block))
+                with f.when(f.let("i1", f"icmp slt {whole}, {stop.name}")), f.loop(whole, stop, along.width) as lane:
+                    mask = self._lanes_below(along, f.binary("sub", block.length, lane))
                     self._vector(current, block, lane, mask, dict(shared), totals)
-                    if is_full:
-                        self._prefetch(block, lane, prefetch)
             for i, total in totals.items():
-                result = along.reduce(ops[i], along.load(ops[i].dtype, total, i64(0)))
-                f.store(result, f.at(self.per_block[i], scalar_type(ops[i].dtype), number))
+                halved = self.kept.fold_halves(ops[i], along.load(ops[i].dtype, total, i64(0)), along.width)
+                self.kept.store(halved, self.partial[i], f.binary("mul", number, self.kept.width))
 
     def _vector(
         self,
@@ -190,7 +198,7 @@ class _Emitter:
         in_array = f.binary("add", self._offset(block), lane)
         in_batch = f.binary("add", f.binary("mul", block.number, self.program.block), lane)
         for i in current.restored:
-            values[i] = along.load(ops[i].dtype, self.per_element[i], in_batch)
+            values[i] = along.load(ops[i].dtype, self.per_element[i], lane if i in self.once.saved else in_batch)
         for i in current.per_element:
             op = ops[i]
             if op.name == "lane":
@@ -260,10 +268,16 @@ class _Emitter:
 
     def _apply(self, vectors: Vectors, i: int, values: dict[int, Register]) -> Register:
         op = self.program.ops[i]
+        first = self.program.ops[op.args[0]]
+        if (op.name, op.dtype, first.name) == ("convert", _I32, "round") and first.args[0] in values:
+            return vectors.nearest(values[first.args[0]])
         product = self.fused.get(i)
         sources = op.args if product is None else (*self.program.ops[product].args, sum(op.args) - product)
         args = [values.get(j) or self._scalar(vectors, j) for j in sources]
         if product is not None:
+            if op.name == "sub":
+                negated = 0 if product == op.args[1] else 2
+                args[negated] = vectors.apply("neg", op.dtype, op.dtype, [args[negated]])
             return vectors.multiply_add(*args)
         return vectors.apply(op.name, self.program.ops[op.args[-1]].dtype, op.dtype, args)
 

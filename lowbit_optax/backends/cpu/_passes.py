@@ -1,11 +1,13 @@
 """Splits a block program at its reductions, into the passes that a CPU makes over a block."""
 
 import collections
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...blocks import REDUCTIONS, Kind, Program
+from ...blocks import REDUCTIONS, Kind, Op, Program
+from ._positions import same_in_every_block
 
 
 class Pass(NamedTuple):
@@ -37,7 +39,7 @@ def _rounds(program: Program) -> list[int]:
 
 
 def products_to_fuse(program: Program) -> dict[int, int]:
-    """The sums to compute as fused multiply-adds, and the product that each takes in.
+    """The sums and differences to compute as fused multiply-adds, and the product that each takes in.
 
     Left to LLVM, the choice could differ between a full block and a short one, and so between two ways to shard.
     A sum that is an output stays apart, so that `step` gives the bits of `update` and then `apply_updates`.
@@ -47,26 +49,28 @@ def products_to_fuse(program: Program) -> dict[int, int]:
     return {
         total: i
         for total, op in enumerate(ops)
-        if op.name == "add" and op.kind == Kind.ELEMENT and op.dtype == np.float32 and total not in program.results
+        if op.name in ("add", "sub") and (op.kind, op.dtype) == (Kind.ELEMENT, np.float32)
+        if total not in program.results
         for i in op.args
         if ops[i].name == "mul" and ops[i].kind == Kind.ELEMENT and uses[i] == 1 and rounds[i] == rounds[total]
     }
 
 
 def split(program: Program) -> list[Pass]:
+    """The passes in order. The first is made only once, and saves what is the same in every block."""
     ops, rounds = program.ops, _rounds(program)
-    is_read: list[bool] = []  # Values that come from the position alone cost less to compute again than to save.
-    for op in ops:
-        is_read.append(op.kind == Kind.ELEMENT and (op.name == "input" or any(is_read[i] for i in op.args)))
-
-    passes: list[Pass] = []
-    computed_by: dict[int, Pass] = {}
+    passes = [Pass([], [], same_in_every_block(program), set(), [], [])]
+    computed_by = dict.fromkeys(passes[0].per_element, passes[0])
+    has_written = False
     for number in range(max(rounds) + 1):
         reductions = [i for i, op in enumerate(ops) if op.name in REDUCTIONS and rounds[i] == number + 1]
         outputs = [port for port, i in enumerate(program.results) if rounds[i] == number]
         wanted = {ops[i].args[0] for i in reductions} | {program.results[port] for port in outputs}
-        if number == 0:  # An output may overwrite any input, so all are read in the first pass.
+        # An output may overwrite any input, so the first pass that writes elements reads them all.
+        writes = not has_written and any(program.outputs[port].kind == Kind.ELEMENT for port in outputs)
+        if writes:
             wanted |= {i for i, op in enumerate(ops) if op.name == "input"}
+        has_written |= writes
         per_block = [i for i, op in enumerate(ops) if op.kind == Kind.BLOCK and rounds[i] == number]
         current = Pass(per_block, [], [], set(), reductions, outputs)
         for i in reversed(range(len(ops))):
@@ -78,6 +82,14 @@ def split(program: Program) -> list[Pass]:
             else:
                 current.per_element.insert(0, i)
                 wanted.update(ops[i].args)
-        computed_by.update({i: current for i in current.per_element if is_read[i]})
+        for i in current.per_element:
+            if has_written if ops[i].name == "input" else _is_worth_saving(ops, ops[i]):
+                computed_by[i] = current
         passes.append(current)
     return passes
+
+
+def _is_worth_saving(ops: Sequence[Op], op: Op) -> bool:
+    """A mask takes longer to pack than to compute again, and so does one step from a float's bits."""
+    sources = {ops[i].name for i in op.args}
+    return op.dtype != np.bool_ and op.name != "bitcast" and sources != {"bitcast", "const"}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from ...blocks import Op
-from ._llvm import Function, Register
+from ...blocks import REDUCTIONS, Op
+from ._llvm import Function, Register, i64
 
 _F32, _I32, _U32 = map(np.dtype, (np.float32, np.int32, np.uint32))
 _INTEGER = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
@@ -76,17 +76,21 @@ class Vectors:
                 "void", f"llvm.masked.store.{self._suffix(_element(x))}.p0", x, address, Register("i32", "1"), mask
             )
 
-    def reduce(self, op: Op, x: Register) -> Register:
-        """Folds the lanes into a scalar."""
-        scalar, name = _element(x), op.name.removeprefix("reduce_")
-        if op.dtype != _F32:
-            name = "add" if name == "sum" else _sign(op.dtype) + name
-        elif name == "sum":
-            start = Register("float", "-0.0")
-            return self.f.call(scalar, f"llvm.vector.reduce.fadd.{self._suffix(scalar)}", start, x, flags="reassoc")
-        else:
-            name = f"f{name}imum"
-        return self.f.call(scalar, f"llvm.vector.reduce.{name}.{self._suffix(scalar)}", x)
+    def reduce(self, op: Op, base: Register, group: int) -> Register:
+        """Folds each of `width` groups of values in memory. Together they take fewer shuffles than one at a time."""
+        x = Vectors(self.f, self.width * group).load(op.dtype, base, i64(0))
+        while group > 1:
+            x, group = Vectors(self.f, self.width * group // 2).fold_halves(op, x, group), group // 2
+        return x
+
+    def fold_halves(self, op: Op, x: Register, group: int) -> Register:
+        """One step of the reduction `op`, on each group of lanes in a vector of twice this width."""
+        half, halves = group // 2, []
+        for offset in (0, half):
+            lanes = ", ".join(f"i32 {lane // half * group + lane % half + offset}" for lane in range(self.width))
+            shuffle = f"shufflevector {x}, {x.type} poison, {self.type('i32')} <{lanes}>"
+            halves.append(self.f.let(self.type(_element(x)), shuffle))
+        return self.apply(REDUCTIONS[op.name], op.dtype, op.dtype, halves)
 
     def apply(self, name: str, dtype: np.dtype, result: np.dtype, args: Sequence[Register]) -> Register:
         """An elementwise operation on arguments of `dtype`. None is approximated."""
@@ -120,6 +124,10 @@ class Vectors:
 
     def multiply_add(self, x: Register, y: Register, z: Register) -> Register:
         return self._intrinsic("fmuladd", x, y, z)
+
+    def nearest(self, x: Register) -> Register:
+        """Rounds to an int32, in one instruction."""
+        return self.f.call(self.type("i32"), f"llvm.lrint.{self._suffix('i32')}.{self._suffix('float')}", x)
 
     def _extreme(self, test: str, x: Register, y: Register) -> Register:
         """A maximum or minimum that keeps NaN, as XLA's does. One instruction when `y` is a constant."""
