@@ -33,8 +33,10 @@ def take_route(monkeypatch):
             monkeypatch.setattr(_accumulator, "_kernels", _cache(route, _accumulator._kernels))
         if route.endswith("through DLPack"):
             monkeypatch.setattr(_jobs, "InPlace", refuse)
+        if route.endswith(("through DLPack", "among XLA's work")):
+            monkeypatch.delitem(_recipe.LAUNCHERS, (None, "cpu"))
         if route.endswith("in Triton"):
-            monkeypatch.setitem(_recipe.TRITON_ON, None, ("cpu",))
+            monkeypatch.setitem(_recipe.LAUNCHERS, (None, "cpu"), _jobs.in_triton)
         return route.split()[0]
 
     return take

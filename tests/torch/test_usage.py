@@ -4,6 +4,7 @@ import copy
 import pathlib
 import pickle
 import re
+from unittest import mock
 
 import jax
 import pytest
@@ -11,6 +12,7 @@ import torch
 
 import lowbit_optax
 import lowbit_optax.torch as lowbit
+from lowbit_optax import fusion
 from lowbit_optax.torch.launch import _in_place
 from tests.torch.helpers import MATRIX, VECTOR, assert_same, error, flat, give_gradients, train, weights
 
@@ -39,7 +41,8 @@ def compilations():
             events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
+    with mock.patch.object(fusion, "trace", lambda f, trace=fusion.trace: events.append(f) or trace(f)):
+        yield events
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
@@ -53,7 +56,7 @@ def test_writes_to_hyperparameters_apply_and_compile_nothing(route, compilations
             result = train(optimizer, 1, step)
         return result, first
 
-    actual, first = run(lowbit.AdamW, bits=32)
+    actual, first = run(lowbit.AdamW, bits=32, block_size=24)  # which no other test has traced
     assert 0 < first == len(compilations)
     torch.testing.assert_close(actual, run(torch.optim.AdamW, foreach=False)[0], rtol=1e-4, atol=1e-6)
 
@@ -92,7 +95,8 @@ def test_missing_gradients_late_groups_and_late_momentum(route):
     torch.testing.assert_close(run(lowbit.SGD), run(torch.optim.SGD), rtol=1e-4, atol=1e-5)
 
 
-def test_more_parameters_than_one_call_takes():
+def test_more_parameters_than_one_call_takes(take_route):
+    take_route("cpu among XLA's work")
     shapes = [VECTOR] * (_in_place._TABLE_SIZE // 4)
     torch.testing.assert_close(train(lowbit.AdamW(weights(*shapes)), 2), train(torch.optim.AdamW(weights(*shapes)), 2))
 

@@ -19,7 +19,10 @@ from ._kernel import generate
 # Threads take at least this many elements at a time, and waking one is worth it for twice as many. Large arrays go in
 # larger chunks, so that two threads seldom fault in the same huge page.
 _CHUNK = 2**16
-ARGUMENT, RESULT, ADDRESS = range(3)
+# An array is among a call's arguments or results, at the address that one of its 64-bit words holds, or in that word.
+ARGUMENT, RESULT, ADDRESS, WORD = range(4)
+# For each leaf, and each of its inputs and then its outputs: one of those, and an index.
+Slots = Sequence[Sequence[tuple[int, int]]]
 
 
 def run(program: Program, leaves: Sequence[Leaf], after: Sequence[jax.Array] = ()) -> list[list[jax.Array]]:
@@ -45,14 +48,17 @@ def run(program: Program, leaves: Sequence[Leaf], after: Sequence[jax.Array] = (
     return [[next(outputs) for _ in program.outputs] for _ in leaves]
 
 
-def prepare(
-    program: Program, layouts: Sequence[Layout], slots: Sequence[Sequence[tuple[int, int]]]
-) -> tuple[str, np.ndarray]:
-    """The FFI target for `program`, and the `table` attribute to call it with.
+def prepare(program: Program, layouts: Sequence[Layout], slots: Slots) -> tuple[str, np.ndarray]:
+    """The FFI target for `program`, and the `table` attribute to call it with. The words are its first argument."""
+    return _register(program, is_ragged(program, layouts)), table_of(program, layouts, slots)
 
-    `slots` says, for each leaf and each of its inputs then outputs, where the array is: a source and an index.
-    ADDRESS indexes the 64-bit addresses that the call's first argument holds.
-    """
+
+def is_ragged(program: Program, layouts: Sequence[Layout]) -> bool:
+    return program.rowwise or any(layout.tail for layout in layouts)
+
+
+def table_of(program: Program, layouts: Sequence[Layout], slots: Slots) -> np.ndarray:
+    """A launch, as runtime.ll reads it."""
     size = sum(layout.size for layout in layouts)
     least = min(max(size // 64, _CHUNK), 8 * _CHUNK) // program.block
     folds = any(port.rows for port in program.outputs)
@@ -65,19 +71,22 @@ def prepare(
         rows += [chunks, first, blocks, layout.columns, layout.size, per_chunk]
         rows += [4 * index + source for source, index in sources]
     helpers = size // (2 * _CHUNK)
-    table = np.array([len(slots[0]), chunks, helpers, *rows], np.int64)
-    return _register(program, program.rowwise or any(layout.tail for layout in layouts)), table
+    return np.array([len(slots[0]), chunks, helpers, *rows], np.int64)
 
 
 @functools.cache
 def _register(program: Program, ragged: bool) -> str:
-    kernel = generate(program, ragged, _llvm.vector_width())
+    return register(generate(program, ragged, _llvm.vector_width()))
+
+
+def register(kernel: str) -> str:
+    """The name of an FFI target that launches this IR's `@blocks`, or with none, a list of other kernels."""
     # JAX's compilation cache outlives the process, so the name has to say exactly what the kernel does.
     target = "lowbit_optax_" + hashlib.sha256((kernel + runtime()).encode()).hexdigest()[:24]
     target += "_to_load_in_another_process_pass_implementation_xla"  # XLA's error there gives only the name.
     handler = f"""
         define ptr @handler(ptr %frame) {{
-          %error = call ptr inttoptr (i64 {_handle()} to ptr)(ptr %frame, ptr @blocks)
+          %error = call ptr inttoptr (i64 {_handle()} to ptr)(ptr %frame, ptr {"@blocks" if kernel else "null"})
           ret ptr %error
         }}"""
     with _registering:  # XLA refuses a second handler of one name, and threads may take their first steps together.

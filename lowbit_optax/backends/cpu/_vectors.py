@@ -108,8 +108,8 @@ class Vectors:
                 return self._intrinsic(_sign(dtype) + name, x, y)
             case "abs":
                 return self._intrinsic("fabs", x) if is_float else self._intrinsic("abs", x, Register("i1", "false"))
-            case "sqrt":
-                return self._intrinsic("sqrt", x)
+            case "sqrt" | "pow" | "exp" | "log":
+                return self._intrinsic(name, *args)
             case "rsqrt":
                 return self.f.binary("fdiv", self.constant(np.float32(1)), self._intrinsic("sqrt", x))
             case "round":

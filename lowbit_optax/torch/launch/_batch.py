@@ -1,32 +1,56 @@
 """Runs many parameters' scripts on one device: one table is sent, and calls of the same kernel share a launch."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from ... import fusion
-from ...backends import tiles, triton
+from ...backends import cpu, tiles, triton
 from ...blocks import Kind
 from . import _kernels
+from ._frames import Frames, Placed, launches
 from ._script import Script
 from ._table import Table, Tiling
 
 _WIDEST = 16  # bytes in one load
 
+# Compiles what scripts need, given all their addresses and float32 numbers, and returns the function that runs them.
+Launcher = Callable[[tuple[Script, ...], np.ndarray, np.ndarray, torch.device], Callable[[], None]]
 
-class Batch:
-    """Scripts with all their addresses and float32 numbers. Making it compiles what they need, and writes nothing."""
 
-    def __init__(
-        self, scripts: tuple[Script, ...], addresses: np.ndarray, numbers: np.ndarray, device: torch.device
-    ) -> None:
-        self._addresses, self._numbers, self._device = addresses, numbers.view(np.uint32), device
-        self._table, self._launchers = _table(scripts, (addresses % _WIDEST).astype(np.uint8).tobytes(), device)
+def in_triton(
+    scripts: tuple[Script, ...], addresses: np.ndarray, numbers: np.ndarray, device: torch.device
+) -> Callable[[], None]:
+    """The work is queued on the device's current stream."""
+    table, launchers = _table(scripts, (addresses % _WIDEST).astype(np.uint8).tobytes(), device)
+    return functools.partial(table.run, launchers, addresses, numbers.view(np.uint32), device)
 
-    def __call__(self) -> None:
-        """Queues the work on the device's current stream."""
-        self._table.run(self._launchers, self._addresses, self._numbers, self._device)
+
+def in_cpu_kernels(
+    scripts: tuple[Script, ...], addresses: np.ndarray, numbers: np.ndarray, device: torch.device
+) -> Callable[[], None]:
+    """The work is done when the function returns."""
+    frames, launch = _for_cpu(scripts)
+
+    def run() -> None:
+        words, _scratch = frames.send(addresses, numbers.view(np.uint32), device)
+        launch(words.data_ptr())
+
+    return run
+
+
+@functools.lru_cache(maxsize=1024)
+def _for_cpu(scripts: tuple[Script, ...]) -> tuple[Frames, cpu.Launches]:
+    def slots(placed: Placed) -> list[tuple[int, int]]:
+        program, first = placed.call.program, placed.row + tiles.FIRST_PORT
+        read = [(cpu.WORD if x.kind == Kind.SCALAR else cpu.ADDRESS, first + i) for i, x in enumerate(program.inputs)]
+        return read + [(cpu.ADDRESS, first + column) for column in tiles.output_columns(program)]
+
+    groups = launches(scripts, [[None] * len(script.calls) for script in scripts])
+    work = [(x[0].call.program, [placed.call.layout for placed in x], list(map(slots, x))) for x in groups]
+    return Frames.of(scripts), cpu.Launches(work)
 
 
 @functools.lru_cache(maxsize=256)

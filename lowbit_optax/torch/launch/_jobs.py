@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -13,9 +14,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ... import fusion
+from ...backends import cpu
 from ...blocks import UnsupportedError
 from .._tensors import DOUBLES, Spec, split_like, whole
-from ._batch import Batch
+from ._batch import Launcher, in_cpu_kernels, in_triton
 from ._dlpack import ThroughDLPack
 from ._host import on_host, open_for, precision
 from ._in_place import InPlace
@@ -26,7 +28,8 @@ class Routine:
     """A compiled `function(arrays, numbers)`, whose results overwrite the first `written` arrays.
 
     Attributes:
-        runner: The first of these that can run it: Triton's kernels, the CPU kernel, and JAX itself.
+        launcher: What runs it if it can be made a script, or None not to try.
+        runner: The first of these that can run it: kernels alone, the CPU kernel among XLA's work, and JAX itself.
     """
 
     runner: Script | InPlace | ThroughDLPack
@@ -38,12 +41,12 @@ class Routine:
         written: int,
         numbers: int,
         device: torch.device,
-        in_triton: bool,
+        launcher: Launcher | None,
     ) -> None:
         is_double = any(spec.dtype in DOUBLES for spec in specs)
         if is_double:  # No kernel takes 64 bits, and XLA on the host needs no plugin.
-            device, in_triton = torch.device("cpu"), False
-        self.specs, self.written, self.device = specs, written, device
+            device, launcher = torch.device("cpu"), None
+        self.specs, self.written, self.device, self.launcher = specs, written, device, launcher
 
         @on_host()
         def scheduled() -> tuple[fusion.Graph, fusion.Schedule]:
@@ -52,18 +55,31 @@ class Routine:
                 graph, _, _ = fusion.trace(function)([spec.struct for spec in specs], floats)
             return graph, fusion.schedule(graph, fusion.Memory(spare=frozenset(graph.inputs), in_kernels=True))
 
-        if in_triton:
+        if launcher is in_triton:
             with contextlib.suppress(NotImplementedError):
                 self.runner = Script.of(*scheduled(), numbers)
                 return
         open_for(device)  # before the trace that is kept, which may hold arrays
         graph, plan = scheduled()
+        if launcher is in_cpu_kernels:
+            with contextlib.suppress(NotImplementedError):
+                cpu.Launches([])  # raises if there are none for this machine
+                self.runner = Script.of(graph, plan, numbers)
+                return
         if device.type == "cpu" and not is_double:
             with contextlib.suppress(UnsupportedError):
                 self.runner = InPlace(graph, plan, numbers)
                 return
         # The core chooses the back end, and warns if it has to take a slow one.
         self.runner = ThroughDLPack(graph, specs, written, device)
+
+    def resized(self, specs: Sequence[Spec]) -> "Routine | None":
+        """An elementwise routine for a first tensor of another shape, unless that needs another trace."""
+        if not isinstance(self.runner, Script) or self.runner.scratch:
+            return None
+        routine = copy.copy(self)
+        routine.specs, routine.runner = specs, self.runner.resized(specs[0].shape)
+        return routine
 
     def takes(self, tensor: torch.Tensor) -> bool:
         """Whether it can use the tensor as it is. A GPU's kernels reach pinned memory too."""
@@ -96,7 +112,7 @@ class Job(NamedTuple):
 
 
 class ByAddress:
-    """Jobs for kernels that take addresses, in batches: one for each GPU, and on the CPU one for each routine.
+    """Jobs for kernels that take addresses, in batches: one for each device's scripts, and one for each other routine.
 
     Attributes:
         addresses: Those of all the jobs, in order.
@@ -107,7 +123,9 @@ class ByAddress:
         addresses, numbers = itertools.count(), itertools.count()
         batches: dict[Any, tuple[list[Any], list[int], list[int]]] = collections.defaultdict(lambda: ([], [], []))
         for routine, tensors, given, _ in jobs:
-            batch = batches[routine.device if isinstance(routine.runner, Script) else routine.runner]
+            batch = batches[
+                (routine.launcher, routine.device) if isinstance(routine.runner, Script) else routine.runner
+            ]
             batch[0].append(routine.runner)
             batch[1].extend(itertools.islice(addresses, len(tensors)))
             batch[2].extend(itertools.islice(numbers, len(given)))
@@ -123,7 +141,7 @@ class ByAddress:
         starts = [
             functools.partial(key, self.addresses[places], numbers[theirs])
             if isinstance(key, InPlace)
-            else Batch(runners, self.addresses[places], numbers[theirs], key)
+            else key[0](runners, self.addresses[places], numbers[theirs], key[1])
             for key, runners, places, theirs in self._batches
         ]
 
@@ -171,8 +189,8 @@ def _run_on_copies(job: Job) -> None:
         for tensor, address, spec in zip(job.tensors, job.addresses, routine.specs)
     ]
     run([Job.of(routine, copies, job.numbers)])
-    for tensor, copy in zip(job.tensors[: routine.written], copies):
+    for tensor, stepped in zip(job.tensors[: routine.written], copies):
         if isinstance(tensor, DTensor):
-            tensor.to_local().copy_(split_like(copy, tensor).to_local())  # type: ignore[attr-defined]
-        elif copy is not tensor:
-            tensor.copy_(copy)
+            tensor.to_local().copy_(split_like(stepped, tensor).to_local())  # type: ignore[attr-defined]
+        elif stepped is not tensor:
+            tensor.copy_(stepped)

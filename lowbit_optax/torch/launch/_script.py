@@ -1,4 +1,4 @@
-"""Turns one parameter's step into kernel calls alone, so that a GPU can run it with no JAX and no wait.
+"""Turns one parameter's step into kernel calls alone, which need neither XLA nor a wait for the device.
 
 What a schedule leaves to XLA is put off until a kernel needs it, and then becomes a block program of its own. Counts,
 bias corrections and trust ratios are thus computed on the device, by a small kernel that writes them into the large
@@ -64,6 +64,16 @@ class Script:
             UnsupportedError: If any of it needs XLA.
         """
         return _Recorder(graph, plan, numbers).finish()
+
+    def resized(self, shape: tuple[int, ...]) -> "Script":
+        """The same for a parameter of another shape. It must use no scratch, and no array of another size."""
+        calls = [
+            call._replace(layout=call.program.cut(Layout.of(shape, call.layout.block)))
+            if call.layout.size > 1
+            else call
+            for call in self.calls
+        ]
+        return dataclasses.replace(self, calls=calls)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

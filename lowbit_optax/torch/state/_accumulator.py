@@ -15,7 +15,7 @@ from ...transforms import Storage
 from .. import launch
 from .._tensors import Spec
 from ._options import Setting
-from ._recipe import TRITON_ON
+from ._recipe import launcher_for
 
 _PATH, _SALT = "gradient", 0x5EED  # The salt keeps its dither apart from the moments'.
 _SCALAR = Spec.of_type((), torch.float32)
@@ -84,7 +84,7 @@ class _SumKernels:
         storage = Storage(format.name, str(self.bits), self.gradient.shape, self.block)
         self.stored = list(map(Spec.of, storage.types(self._layout)))
         step = Spec.of(jax.ShapeDtypeStruct((), np.uint32))
-        where = self.device, self.device.type in TRITON_ON.get(self.implementation, ())
+        where = self.device, launcher_for(self.implementation, self.device)
         self.add = launch.Routine(self._add, [*self.stored, step, _SCALAR, self.gradient], 4, 1, *where)
         self.read = launch.Routine(self._read, [self.gradient, *self.stored, _SCALAR], 1, 1, *where)
 

@@ -1,6 +1,6 @@
 """An Optax transformation's state for some weights as a flat list of tensors, and the routine that steps them."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from ... import fusion
 from ...reports import Summary, summary
 from ...transforms import step
 from .._tensors import Spec, to_jax, to_torch, whole
-from ..launch import Routine, on_host, precision
+from ..launch import Launcher, Routine, on_host, precision
 from ._placement import filled, placed
 
 # From the traced hyperparameters and the kind of device, to a transformation.
@@ -22,13 +22,14 @@ Build = Callable[[Sequence[jax.typing.ArrayLike], str], optax.GradientTransforma
 
 
 class FlatState:
-    """The state that `tx` keeps for `weights`. On the kinds of device in `triton_on`, Triton steps it if it can.
+    """The state that `tx` keeps for `weights`. `launcher` gives what steps it as a script on a device, if anything.
 
     Attributes:
         tx: The transformation with plain numbers for hyperparameters, from which the formats are chosen.
         specs: The state's arrays.
         structure: The tree that they make.
         positions: That tree, with each array's position in its place.
+        fills: The constant that each array starts as, or None.
     """
 
     def __init__(
@@ -36,20 +37,20 @@ class FlatState:
         tx: optax.GradientTransformation,
         build: Build,
         weights: Mapping[str, Spec],
-        triton_on: Collection[str] = (),
+        launcher: Callable[[torch.device], Launcher | None] = lambda _: None,
     ) -> None:
-        self.tx, self.build, self.weights, self._triton_on = tx, build, dict(weights), triton_on
+        self.tx, self.build, self.weights, self._launcher = tx, build, dict(weights), launcher
         with on_host(), precision(weights.values()):
             graph, _, self.structure = fusion.trace(tx.init)({name: spec.struct for name, spec in weights.items()})
             self._types = [graph.avals[value] for value in graph.outputs]
             self.specs = [Spec.of(jax.eval_shape(_unwrapped, aval) if _is_key(aval) else aval) for aval in self._types]
         self.positions = self.structure.unflatten(range(len(self.specs)))
-        self._fills = [_fill(graph, value) for value in graph.outputs]
+        self.fills = [_fill(graph, value) for value in graph.outputs]
         self._routines: dict[Any, Routine] = {}
 
         def varying(weights: dict[str, jax.Array]) -> list[jax.Array]:
             leaves = jax.tree.leaves(tx.init(weights))
-            return [_unwrapped(leaf) for leaf, fill in zip(leaves, self._fills) if fill is None]
+            return [_unwrapped(leaf) for leaf, fill in zip(leaves, self.fills) if fill is None]
 
         self._varying = jax.jit(varying)
 
@@ -58,13 +59,13 @@ class FlatState:
     ) -> list[torch.Tensor]:
         """The first state, each array beside its owner. torch fills those that are constant, so JAX holds none."""
         computed: list[torch.Tensor] = []
-        if any(fill is None for fill in self._fills):
+        if any(fill is None for fill in self.fills):
             with on_host(), precision(self.specs):
                 arrays = self._varying({name: to_jax(whole(x.detach()).cpu()) for name, x in weights.items()})
                 computed = list(map(to_torch, arrays))
         return [
             placed(computed.pop(0), owner, offload) if fill is None else filled(spec, fill, owner, offload)
-            for spec, fill, owner, offload in zip(self.specs, self._fills, owners, offloads)
+            for spec, fill, owner, offload in zip(self.specs, self.fills, owners, offloads)
         ]
 
     def summary(self) -> Summary:
@@ -83,8 +84,9 @@ class FlatState:
                 given = {name: numbers[i - len(extra)] for i, name in enumerate(extra)}
                 return self._step(self.build(numbers, device.type), arrays, given)
 
-            in_triton = device.type in self._triton_on
-            self._routines[key] = Routine(function, written + read, len(written), numbers, device, in_triton)
+            self._routines[key] = Routine(
+                function, written + read, len(written), numbers, device, self._launcher(device)
+            )
         return self._routines[key]
 
     def _step(
