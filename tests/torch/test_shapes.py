@@ -32,8 +32,9 @@ def test_each_shape_steps_as_its_own_trace_does(kind, dtype, arguments, take_rou
 
     params = run()
     take_route("cpu among XLA's work")
-    for i, (start, actual, expected) in enumerate(zip(weights(*SHAPES, dtype=dtype), params, run())):
-        assert error(flat([actual]), flat([expected]), flat([start])) < 1e-5, SHAPES[i]
+    for start, actual, expected in zip(weights(*SHAPES, dtype=dtype), params, run()):
+        torch.testing.assert_close(actual, expected, rtol=2**-22, atol=2**-24)  # XLA fuses other products.
+        assert start.numel() < 3 or not torch.equal(actual, start)
 
 
 def test_new_shapes_are_neither_traced_nor_compiled_for():
