@@ -93,6 +93,11 @@ def is_finite(x: Array) -> Array:
     return jnp.abs(x) < np.float32(np.inf)
 
 
+def is_any_set(codes: Array) -> Array:
+    """Whether the block has a code other than zero."""
+    return jnp.max(jnp.minimum(codes, 1)) > 0
+
+
 def largest(magnitudes: Array) -> Array:
     """The block's greatest non-negative float. Integer reductions are the cheapest on every device."""
     return as_float(jnp.max(as_bits(magnitudes)))

@@ -28,7 +28,7 @@ class Centred:
     In float bits, codes 2 and 4 are a gap from the middle, and the ends three gaps. Each side has its own gap.
     """
 
-    levels = 5
+    bits, levels = 2, 5
 
     def greatest(self, scales: Scales) -> Array:
         return as_float(_middle(scales) + 3 * _unpack(scales.word))
@@ -39,7 +39,8 @@ class Centred:
         bits = _middle(scales) + gaps * select(place > 0, _unpack(scales.word), _unpack(scales.below))
         return as_float(select(codes > 0, clamp(bits, OCTAVE, MAGNITUDE - OCTAVE), 0))
 
-    def encode(self, values: Array, old_scales: Scales, noise: Noise) -> tuple[Array, Scales]:
+    def encode(self, values: Array, old_scales: Scales, noise: Noise, zero: int = 0) -> tuple[Array, Scales]:
+        """`zero` is the code to give in place of 0."""
         (low, high), present = positive_range(values), is_positive(values)
         count = jnp.maximum(jnp.sum(present.astype(jnp.int32), dtype=jnp.int32).astype(jnp.float32), 1.0)
         # Shifted, the bits of a block of 4,096 add up within an int32.
@@ -52,7 +53,7 @@ class Centred:
         codes = clamp((gaps + clamp(gaps, -1.0, 1.0)) * -0.5 + (centred(noise.element) + 3.5), 1.0, 5.0)
         above, below = (round_bits(as_bits(gap) - ONE, _DROPPED, noise.block) >> _DROPPED for gap in (above, below))
         word = (round_bits(middle, GAP_BITS - 1, noise.block) << 1) | above
-        return select(present, codes, 0.0).astype(jnp.int32), Scales(word, below)
+        return select(present, codes, float(zero)).astype(jnp.int32), Scales(word, below)
 
 
 def _middle(scales: Scales) -> Array:

@@ -34,14 +34,12 @@ class Codec:
 
     def decode(self, codes: Sequence[Array], scales: Sequence[Any]) -> list[Array]:
         """The float32 values of each moment. Zero codes with a zero scale word are zeros."""
-        codes, scales, (grids, pools) = list(codes), list(scales), self._grids()
-        for i, j, pool in pools:
-            codes[i], codes[j] = pool.split(codes[i], codes[j])
-            scales[i], scales[j] = pool.split_scales(scales[i], scales[j])
-        values = [grid.decode(c, scale) for grid, c, scale in zip(grids, codes, scales, strict=True)]
+        values = {i: self.formats[i].decode(codes[i], scales[i]) for i in self._unpooled()}
+        for i, j, pool in self._pools():
+            values[i], values[j] = pool.decode(codes[i], codes[j], scales[i], scales[j])
         for i, j in self._pairs():
             values[i] = values[i] * _root(values[j])
-        return values
+        return [values[i] for i in sorted(values)]
 
     def encode(
         self, values: Sequence[Array], old_scales: Sequence[Any], index: Array, step: Array, salt: Array
@@ -55,23 +53,23 @@ class Codec:
           step: The step count, as uint32.
           salt: A uint32 that tells this parameter from the others.
         """
-        values, (grids, pools), noise = self._scaled(values, old_scales), self._grids(), _noise(index, step, salt)
-        encoded = [grid.encode(x, old, noise) for grid, x, old in zip(grids, values, old_scales, strict=True)]
-        codes, scales = map(list, zip(*encoded))
-        for i, j, pool in pools:
-            codes[i], codes[j] = pool.join(codes[i], codes[j])
-            scales[i], scales[j] = pool.join_scales(scales[i], scales[j])
+        values, noise = self._scaled(values, old_scales), _noise(index, step, salt)
+        codes: list[Any] = [None] * len(values)
+        scales = codes.copy()
+        for i in self._unpooled():
+            codes[i], scales[i] = self.formats[i].encode(values[i], old_scales[i], noise)
+        for i, j, pool in self._pools():
+            codes[i], codes[j], scales[i], scales[j] = pool.encode(
+                values[i], values[j], old_scales[i], old_scales[j], noise
+            )
         return codes, scales
 
     def lost(
         self, position: int, values: Sequence[Array], old_scales: Sequence[Any], index: Array, step: Array, salt: Array
     ) -> Array:
         """What `encode` takes from one moment. Its partner's rounding leaves the update alone, and is left out."""
-        grid, partner, value = (
-            self._grids()[0][position],
-            self.over[position],
-            self._scaled(values, old_scales)[position],
-        )
+        grid: Any = next((pool.ratio for i, _, pool in self._pools() if i == position), self.formats[position])
+        partner, value = self.over[position], self._scaled(values, old_scales)[position]
         codes, scale = grid.encode(value, old_scales[position], _noise(index, step, salt))
         lost = value - grid.decode(codes, scale)
         return select(is_finite(value), lost, 0.0) if partner is None else lost * _root(values[partner])
@@ -79,7 +77,7 @@ class Codec:
     def _scaled(self, values: Sequence[Array], old_scales: Sequence[Any]) -> list[Array]:
         """What each grid is to hold."""
         values = list(values)
-        for i, j, pool in self._grids()[1]:
+        for i, j, pool in self._pools():
             values[j] = pool.forget(values[i], values[j], pool.split_scales(old_scales[i], old_scales[j])[1])
         for i, j in self._pairs():
             # Over the partner before its rounding: the ratio is the update, and so keeps clear of that error.
@@ -90,16 +88,16 @@ class Codec:
     def _pairs(self) -> list[tuple[int, int]]:
         return [(i, j) for i, j in enumerate(self.over) if j is not None and self.formats[i].relative]
 
-    def _grids(self) -> tuple[list[Any], list[tuple[int, int, Pool]]]:
-        """The formats once bits are pooled, and the pools. A partner pools with its first relative moment only."""
-        grids: list[Any] = list(self.formats)
-        pools = []
+    def _pools(self) -> list[tuple[int, int, Pool]]:
+        """The pairs that pool their bits. A partner does so with its first relative moment that can."""
+        pools: dict[int, tuple[int, int, Pool]] = {}
         for i, j in self._pairs():
-            pool = POOLS.get((grids[i].name, grids[j].name))
-            if pool and grids[j] is self.formats[j]:
-                grids[i], grids[j] = pool.ratio, pool.partner
-                pools.append((i, j, pool))
-        return grids, pools
+            if pool := POOLS.get((self.formats[i].name, self.formats[j].name)):
+                pools.setdefault(j, (i, j, pool))
+        return list(pools.values())
+
+    def _unpooled(self) -> list[int]:
+        return [i for i in range(len(self.formats)) if all(i not in pooled[:2] for pooled in self._pools())]
 
 
 def _noise(index: Array, step: Array, salt: Array) -> Noise:

@@ -40,7 +40,8 @@ class Logarithmic(Format):
             bits = jnp.maximum(bits, OCTAVE)
         return as_float(select(codes > 0, bits, 0))
 
-    def encode(self, values: Array, old_scale: Array, noise: Noise) -> tuple[Array, Array]:
+    def encode(self, values: Array, old_scale: Array, noise: Noise, zero: int = 0) -> tuple[Array, Array]:
+        """`zero` is the code to give in place of 0."""
         low, high = positive_range(values)
         gap = (high - low).astype(jnp.float32) * (_MARGIN / (self.levels - 1)) + 1
         dropped, dither = 23 - self._mantissa, as_bits(noise.element).astype(jnp.float32)
@@ -54,9 +55,10 @@ class Logarithmic(Format):
             place = (high - as_bits(values)).astype(jnp.float32) * (1 / gap) + (dither * _UNIT + 1.5)
         else:
             packed = round_bits(as_bits(gap) - ONE, dropped, noise.block) >> dropped
-            high += ((high - low) >> 21) + 1  # Or a rounding error could take the greatest value to code 0.
+            # Or a rounding error could take the greatest value to code 0. A pool needs equal values to get code 3.
+            high += ((high - low) >> 21) + (2 if self.levels > 3 else 1)
             place = self._leaning_place(values, high, gap, dither)
-        codes = select(is_positive(values), place, 0.0).astype(jnp.int32)
+        codes = select(is_positive(values), place, float(zero)).astype(jnp.int32)
         return codes, (round_bits(high, self._mantissa + 4, noise.block) << 1) | packed
 
     def _leaning_place(self, values: Array, high: Array, gap: Array, dither: Array) -> Array:

@@ -5,13 +5,16 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from .base import select
+from .base import MAGNITUDE, SIGN, Noise, is_any_set, select
 from .centred import GAP_MASK, Centred, Scales
 from .logarithmic import Logarithmic
 from .ratio import NarrowRatio
 from .ternary import Ternary
+
+_NO_HALF_IS_ZERO = SIGN  # In the ratio's scale word. Blocks that earlier versions wrote lack it, and may have one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,23 +22,36 @@ class Pool:
     """Two codes counted as one number, whose low bits are stored as the first's and high bits as the second's.
 
     Number 0 is zero for both. The rest are `ratio.levels * partner code + ratio code - ratio.levels // 2`.
+
+    Users reset a moment by zeroing its array, which here takes half of each number. No block that is in use has
+    either half all zero, so that can be seen, and read as what was meant.
     """
 
     ratio: NarrowRatio | Ternary
-    partner: Logarithmic | Centred
+    partner: Any  # A Logarithmic, or with a Ternary a Centred.
 
-    def split(self, low: Array, high: Array) -> tuple[Array, Array]:
-        """The ratio's and the partner's codes, from what is stored."""
-        levels = self.ratio.levels
-        number, factor = (low | (high << self.ratio.bits)) + levels // 2, 2**16 // levels + 1
-        partner = (number * factor + levels // 2 * factor) >> 16  # Divides by `levels`, to the nearest.
-        return select(partner > 0, number - partner * levels, 0), partner
+    def decode(self, low: Array, high: Array, first: Array, second: Array) -> tuple[Array, Array]:
+        """The ratio and the partner, from their stored codes and scale words."""
+        levels, bits = self.ratio.levels, self.ratio.bits
+        has_ratio, has_partner = (is_any_set(half) | (first >= 0) for half in (low, high))
+        # Without its low bits, a number is taken to be in the middle of those that it may have been.
+        is_unsure = ~has_ratio & has_partner & (second & GAP_MASK > 0)
+        number, factor = (low | (high << bits)) + levels // 2, np.int32(2**16 // levels + 1)
+        offset = select(is_unsure, (levels // 2 + (2**bits - 1) // 2) * factor, levels // 2 * factor)
+        partner = (number * select(has_partner, factor, 0) + offset) >> 16  # Divides by `levels`, to the nearest.
+        ratio = select(partner > 0, number - partner * levels, 0)
+        ratio_scale, partner_scale = self.split_scales(first & MAGNITUDE, second)
+        return self.ratio.decode(ratio, select(has_ratio, ratio_scale, 0)), self.partner.decode(partner, partner_scale)
 
-    def join(self, ratio: Array, partner: Array) -> tuple[Array, Array]:
-        """What to store for the two codes."""
-        levels = self.ratio.levels
-        number = jnp.maximum(partner * levels + ratio - levels // 2, 0)
-        return number & (2**self.ratio.bits - 1), number >> self.ratio.bits
+    def encode(self, ratios: Array, partners: Array, first: Array, second: Array, noise: Noise) -> tuple[Array, ...]:
+        """What `decode` takes. A ratio must be zero where its partner is."""
+        levels, bits, numbers = self.ratio.levels, self.ratio.bits, 2 ** (self.ratio.bits + self.partner.bits)
+        zero = levels // 2 * pow(levels, -1, numbers) % numbers  # The partner's code that wraps around to number 0.
+        ratio, ratio_scale = self.ratio.encode(ratios, first, noise)
+        partner, partner_scale = self.partner.encode(partners, self.split_scales(first, second)[1], noise, zero)
+        number = partner * levels + (ratio - levels // 2)
+        first, second = self.join_scales(ratio_scale, partner_scale)
+        return number & (2**bits - 1), (number >> bits) & (2**self.partner.bits - 1), first | _NO_HALF_IS_ZERO, second
 
     def split_scales(self, first: Array, second: Array) -> tuple[Array, Any]:
         """The ratio's and the partner's scales, from the two stored words."""

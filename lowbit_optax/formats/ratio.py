@@ -7,6 +7,7 @@ codec divides, and hands over finite values only.
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .base import MAGNITUDE, OCTAVE, SIGN, Format, Noise, as_bits, as_float, clamp, largest, reach
@@ -16,6 +17,7 @@ from .base import MAGNITUDE, OCTAVE, SIGN, Format, Noise, as_bits, as_float, cla
 _WRAPPED = SIGN
 _NEGATIVES = 0xFF  # The scale word's low bits.
 _LEAST_GAP = 27 * OCTAVE  # 2**-100, far enough from underflow that both ends count in the gap.
+_WHOLE = 1.5 * 2**23  # Floats near it are whole, so adding it rounds. The low bits of the sum then count from zero.
 _FADE = 16  # From this code on, a decay of 0.96 moves a value by more than half a gap.
 
 
@@ -78,7 +80,7 @@ class NarrowRatio(Format):
         # With gaps this wide, sharing the partner's dither would correlate the two errors and bias their product.
         # Folded in two it is still uniform, and costs less than a word of its own.
         dither = jnp.abs(as_bits(noise.element).astype(jnp.float32)) * 2 - 2.0**31
-        codes = _round(place, dither, most=side)
+        codes = _round(place, dither, most=side, origin=_WHOLE - side * self.pooled)  # A pool then subtracts no more.
         return (codes, as_bits(gap)) if self.pooled else (codes & 15, _WRAPPED | as_bits(gap))
 
 
@@ -91,7 +93,7 @@ def _from_middle(codes: Array, scale: Array, negatives: Array | int, bits: int) 
     return ((codes << (32 - bits)) + (first << (32 - bits))).astype(jnp.float32)
 
 
-def _round(place: Array, dither: Array, most: int, fades: bool = True) -> Array:
+def _round(place: Array, dither: Array, most: int, fades: bool = True, origin: float = _WHOLE) -> Array:
     """Rounds to a level, counted from zero, with dither in [-2**31, 2**31] that fades out away from zero.
 
     Dither doubles the variance of rounding, and only small codes need it: without, they never decay and they miss
@@ -100,4 +102,4 @@ def _round(place: Array, dither: Array, most: int, fades: bool = True) -> Array:
     amplitude = 0.999 * 2.0**-32 - (jnp.abs(place) * (2.0**-32 / _FADE) if fades else 0)
     if fades and most >= _FADE:
         amplitude = jnp.maximum(amplitude, 0.0)
-    return jnp.rint(dither * amplitude + place).astype(jnp.int32)
+    return as_bits(dither * amplitude + place + origin) - np.float32(origin).view(np.int32)

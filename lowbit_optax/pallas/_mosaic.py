@@ -98,6 +98,10 @@ def _body(kernel: Kernel, capability: int | None, *refs: Any) -> None:
             value = jnp.round(args[0]).astype(op.dtype)
         elif op.name == "byte_plus":
             value = args[0].astype(op.dtype) + op.value
+        elif op.name == "with_neighbours":
+            value = args[0].astype(op.dtype)
+        elif op.name == "finite_if":
+            value = jnp.where((jnp.abs(args[0]) < np.inf) & (args[1] > args[2]), args[0], np.float32(0))
         elif op.name == "high_half":
             value = lax.bitcast_convert_type((args[0] >> 16).astype(np.uint16), op.dtype)
         else:

@@ -182,6 +182,7 @@ def test_stored_bits_mean_what_the_manual_says(names):
     codes, words, decoded = round_trip(names)(values)
     levels = {("ratio4", "log4"): 21, ("ratio4", "log2"): 9, ("ratio2", "log2"): 3}.get(names)
     if levels:
+        words[0] = words[0] & (2**31 - 1)
         number = codes[0] + 2 ** FORMATS[names[0]].bits * codes[1]
         codes = [np.where(number > 0, (number - 1) % levels, levels // 2), (number - 1) // levels + 1]
     expected = [documented(*args, levels or 15) for args in zip(names, codes, words)]

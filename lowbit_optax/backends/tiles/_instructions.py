@@ -17,6 +17,9 @@ _ON_ONE = {
     ("rsqrt", "float32", "float32"): "rsqrt.approx.ftz.f32 $0, $1;",
     ("convert", "float32", "int32"): "cvt.rzi.s32.f32 $0, $1;",
     ("nearest", "float32", "int32"): "cvt.rni.s32.f32 $0, $1;",
+    # LLVM would select once for each condition.
+    ("finite_if", "float32", "float32"): "{ .reg .pred p; .reg .f32 x; setp.gt.s32 p, $2, $3; abs.f32 x, $1; "
+    "setp.lt.and.f32 p, x, 0f7F800000, p; selp.f32 $0, $1, 0f00000000, p; }",
     # LLVM would narrow the packing of codes to 16-bit instructions, which the GPU has to imitate.
     ("shift_left", "uint32", "uint32"): "shl.b32 $0, $1, $2;",
 }
@@ -72,6 +75,8 @@ def instruction(op: Op, args: list[Op], tile: Tile, capability: int) -> Instruct
     if op.name == "byte_plus" and op.kind == Kind.ELEMENT:
         products = (f"dp4a.u32.u32 ${i}, x, {256**i}, {op.value % 2**32};" for i in range(4))
         return Instruction(f"{{ .reg .b32 x; mov.b32 x, $4; {' '.join(products)} }}", 1, 4)
+    if op.name == "with_neighbours":
+        return Instruction(f"{{ .reg .b32 x; mov.b32 x, $4; {' '.join(f'mov.b32 ${i}, x;' for i in range(4))} }}", 1, 4)
     if op.dtype == np.uint8 and op.kind == Kind.ELEMENT and tile.in_bytes:
         return _on_four_bytes(op, args[-1])
     ptx = _ON_ONE.get(key)

@@ -118,9 +118,11 @@ class Kernel(NamedTuple):
     - "load" and "store" have an Access as their value. A masked load gives anything.
     - "prefetch" has loads as its arguments, and a Prefetch as its value. Only a kernel for one leaf at a time has it.
     - "clamp" holds its first argument between its second and the negative of that.
+    - "finite_if" is its first argument if that is finite and its second is above its third, and otherwise zero.
     - "high_half" is the bfloat16 with the high bits of an int32.
     - "nearest" is "round" and then "convert".
     - "byte_plus" converts a uint8 and adds the number that is its value.
+    - "with_neighbours" converts a uint8, and may add the bits of others in the same vector.
     - Masks and shifts may be on uint8.
     - "barrier" waits until the tile's threads have made their earlier loads and stores.
     - There is no "not", and nothing converts to or from bool.

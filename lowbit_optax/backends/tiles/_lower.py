@@ -16,7 +16,7 @@ from ...blocks import REDUCTIONS, Kind, Layout, Op, Port, Program, UnsupportedEr
 from ._builder import KernelBuilder, Value
 from ._kernel import Access, Edges, Prefetch, Tile
 from ._leaves import Found
-from ._shortcuts import as_byte, compute, fold, shift_left
+from ._shortcuts import any_set, as_byte, compute, fold, shift_left
 
 MAX_BLOCK = 1024  # 32 elements to each thread of a warp. More would not stay in registers.
 _PER_THREAD = 16  # Enough to keep many loads in flight and to spread the cost of a block's scales.
@@ -71,6 +71,8 @@ def lower(
             return place.lanes
         if op.name in REDUCTIONS:
             kept = [builder.where(piece.exists, x, identity(op)) for piece, x in zip(place.pieces, pieces(args[0]))]
+            if op.name == "reduce_max" and tile.in_bytes and (shortcut := any_set(kept)):
+                return [shortcut]
             folded = functools.reduce(functools.partial(fold, REDUCTIONS[op.name]), kept)
             return [builder.emit(op.name, [builder.lift(folded, kind=Kind.ELEMENT)], op.dtype, Kind.BLOCK)]
         each = zip(*map(pieces, args)) if op.kind == Kind.ELEMENT else zip(*args)

@@ -1,5 +1,6 @@
 """Patterns of operations that a GPU has fewer instructions for. Each gives the same bits as what it replaces."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,13 @@ def compute(builder: KernelBuilder, op: Op, args: list[Value], in_bytes: bool) -
     x = args[0]
     if op.name == "select_n" and x.constant is not None:
         return builder.lift(args[1 + x.constant], kind=max(arg.op.kind for arg in args))
+    if op.name == "select_n" and x.op.name == "and" and args[1].constant == 0 and op.dtype == np.float32:
+        above, finite = x.args
+        least = above.args[1].constant if above.op.name == "ge" and above.args[0].op.dtype == np.int32 else None
+        if least is not None and least > 0 and _is_finite(finite, args[2]):
+            # As LLVM spells the comparison, so that its other uses share it.
+            bound = builder.constant(least - 1, np.int32, op.kind)
+            return builder.emit("finite_if", [args[2], above.args[0], bound], op.dtype, op.kind)
     if op.name == "bitcast" and x.op.name == "bitcast" and x.args[0].op.dtype == op.dtype:
         return x.args[0]
     if op.name == "min" and op.dtype == np.float32 and x.op.name == "max":
@@ -44,13 +52,24 @@ def fold(name: str, x: Value, y: Value) -> Value:
     return x.builder.apply(name, x, y)
 
 
+def any_set(pieces: list[Value]) -> Value | None:
+    """If each piece is `min(byte, 1)`, their block's maximum, with four bytes taken at a time."""
+    found = [byte for x in pieces if x.op.name == "min" and x.args[1].constant == 1 and (byte := _byte(x.args[0]))]
+    if len(found) < len(pieces):
+        return None
+    merged = functools.reduce(Value.__or__, found)
+    builder = merged.builder
+    words = builder.emit("with_neighbours", [merged], np.uint32, Kind.ELEMENT)
+    return builder.apply("min", builder.emit("reduce_max", [words], np.uint32, Kind.BLOCK), 1).astype(np.int32)
+
+
 def as_byte(x: Value, bits: int) -> Value:
-    """A code as uint8, given that it fits in `bits`. The masks and shifts that made it move onto bytes."""
+    """A uint8 whose lowest `bits` are the code's. The masks and shifts that made it move onto bytes."""
     if x.op.name == "convert" and x.args[0].op.dtype.kind in "iu":
         return as_byte(x.args[0], bits)
     constant: Any = x.args[1].constant if len(x.args) == 2 else None
     if x.op.name == "and" and constant in range(256):
-        return x.args[0].astype(np.uint8) & constant
+        return as_byte(x.args[0], constant.bit_length()) & constant
     if x.op.name in _RIGHT_SHIFTS and constant in range(8 - bits + 1):
         return as_byte(x.args[0], bits + constant) >> constant
     return x.astype(np.uint8)
@@ -64,6 +83,11 @@ def shift_left(x: Value, bits: int) -> Value:
     if x.op.name == "shift_right_logical" and constant == bits:
         return x.args[0] & (255 << bits & 255)
     return x << bits
+
+
+def _is_finite(test: Value, x: Value) -> bool:
+    is_below_infinity = test.op.name == "lt" and test.args[1].constant == np.inf
+    return is_below_infinity and test.args[0].op.name == "abs" and test.args[0].args == [x]
 
 
 def _is_magnitude(x: Value) -> bool:

@@ -25,7 +25,9 @@ _TEMPLATES = {name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()} | {
     "shift_right_logical": "({0}.to(tl.uint32) >> {1}.to(tl.uint32)).to({type})",
     "shift_right_arithmetic": "({0}.to(tl.int32) >> {1}.to(tl.int32)).to({type})",
     "clamp": "tl.minimum(tl.maximum({0}, -{1}, tl.PropagateNan.ALL), {1}, tl.PropagateNan.ALL)",
+    "finite_if": "tl.where((tl.abs({0}) <= 3.4028234663852886e38) & ({1} > {2}), {0}, 0.0)",
     "high_half": "({0} >> 16).to(tl.uint16).to({type}, bitcast=True)",
+    "with_neighbours": "{0}.to({type})",
     "byte_plus": "{0}.to({type}) + {value}",
     # In 64 bits, as the card's own are too rough for 1 - b2**count. They run once for each leaf.
     "exp": "tl.exp({0}.to(tl.float64)).to({type})",
