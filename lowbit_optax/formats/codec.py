@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from .base import Format, Noise, as_bits, as_float, is_finite, is_positive, select
 from .dither import block_dither, dither
+from .logarithmic import Logarithmic
 from .pooled import POOLS, Pool
 
 
@@ -21,7 +23,7 @@ class Codec:
 
     Attributes:
       formats: Each moment's format.
-      over: For a moment in a relative format, the position of its non-negative partner; otherwise None.
+      over: The position of each signed moment's non-negative partner, or None. A relative format needs one.
     """
 
     formats: tuple[Format, ...]
@@ -69,7 +71,7 @@ class Codec:
     ) -> Array:
         """What `encode` takes from one moment. Its partner's rounding leaves the update alone, and is left out."""
         grid: Any = next((pool.ratio for i, _, pool in self._pools() if i == position), self.formats[position])
-        partner, value = self.over[position], self._scaled(values, old_scales)[position]
+        partner, value = dict(self._pairs()).get(position), self._scaled(values, old_scales)[position]
         codes, scale = grid.encode(value, old_scales[position], _noise(index, step, salt))
         lost = value - grid.decode(codes, scale)
         return select(is_finite(value), lost, 0.0) if partner is None else lost * _root(values[partner])
@@ -78,7 +80,10 @@ class Codec:
         """What each grid is to hold."""
         values = list(values)
         for i, j, pool in self._pools():
-            values[j] = pool.forget(values[i], values[j], pool.split_scales(old_scales[i], old_scales[j])[1])
+            values[j] = _forget(values[i], values[j], pool.greatest(old_scales[i], old_scales[j]))
+        for j in set(self._unpooled()).intersection(self.over):
+            if isinstance(grid := self.formats[j], Logarithmic) and grid.bits < 8:
+                values[j] = _forget(values[self.over.index(j)], values[j], grid.greatest(old_scales[j]))
         for i, j in self._pairs():
             # Over the partner before its rounding: the ratio is the update, and so keeps clear of that error.
             ratio = values[i] / _root(values[j])
@@ -98,6 +103,16 @@ class Codec:
 
     def _unpooled(self) -> list[int]:
         return [i for i in range(len(self.formats)) if all(i not in pooled[:2] for pooled in self._pools())]
+
+
+def _forget(signed: Array, partner: Array, greatest: Array) -> Array:
+    """Zeroes a partner that gets no gradient once it is far below the block's greatest.
+
+    A dead unit's second moment decays for ever, and would stretch its neighbours' few levels with it. A weight that is
+    only quiet and seldom used must be spared: each time it left or came back, all would be rounded afresh.
+    """
+    # Any signed value but zero swamps the sum. That takes less than two comparisons do.
+    return select(jnp.abs(signed) * 2.0**126 + partner < greatest * 2.0**-28, 0.0, partner)
 
 
 def _noise(index: Array, step: Array, salt: Array) -> Noise:

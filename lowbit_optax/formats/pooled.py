@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -60,15 +59,9 @@ class Pool:
     def join_scales(self, ratio: Array, partner: Any) -> tuple[Array, Array]:
         return ratio, partner
 
-    def forget(self, signed: Array, partner: Array, old_scale: Any) -> Array:
-        """Zeroes a partner that gets no gradient once it is far below the block's greatest.
-
-        A dead unit's second moment decays for ever, and would stretch its neighbours' few levels with it. A weight
-        that is only quiet and seldom used must be spared: each time it left or came back, all would be rounded afresh.
-        """
-        negligible = self.partner.greatest(old_scale) * 2.0**-28
-        # Any signed value but zero swamps the sum. That takes less than two comparisons do.
-        return select(jnp.abs(signed) * 2.0**126 + partner < negligible, 0.0, partner)
+    def greatest(self, first: Array, second: Array) -> Array:
+        """The partner's greatest value, from the stored scale words."""
+        return self.partner.greatest(self.split_scales(first, second)[1])
 
 
 class _TernaryPool(Pool):

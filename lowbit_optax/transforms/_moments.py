@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from ..blocks import Layout
 from ..formats import Codec
 from ..formats.catalog import for_any_decay
 from ..formats.whole import WHOLE
+from ..roles import Role
 from ._options import Config
 from ._state import Moment
 
@@ -93,6 +94,14 @@ class Parameter:
 
     def expect_any_decay(self) -> None:
         self.codec = dataclasses.replace(self.codec, formats=tuple(map(for_any_decay, self.codec.formats)))
+
+    def expect_partners(self, roles: Mapping[str, Role]) -> None:
+        """Tells the codec of the partners that no key shows, as nothing is stored over them."""
+        places = [moment.place for moment in self.coded]
+        plain = {moment.place for moment in self.coded if moment.storage.format not in WHOLE}
+        found = [next((places.index(x) for x in roles[place].partners if x in plain), None) for place in places]
+        over = tuple(new if old is None else old for old, new in zip(self.codec.over, found))
+        self.codec = dataclasses.replace(self.codec, over=over)
 
     def store(self, values: dict[str, jax.Array], step: ArrayLike) -> list[Moment]:
         """The moments that hold `values` from now on, still on the device."""

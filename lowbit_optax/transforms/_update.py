@@ -46,6 +46,8 @@ def update_moments(
     for parameter in parameters:
         if is_adjustable and any(roles[m.place].decay is None for m in parameter.moments if m.storage.over):
             parameter.expect_any_decay()
+        if roles:
+            parameter.expect_partners(roles)
         step = dither_step(parameter, old, roles, state.dither_step)
         group = store_changes(parameter, old, values, roles, step)
         check_roles(group, roles)

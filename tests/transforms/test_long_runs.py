@@ -19,3 +19,7 @@ def test_adams_step_keeps_its_size(implementation):
         for regime, by_block in zip(regimes, sizes):
             assert abs(by_block.mean() - 1) <= TOLERANCES[bits], (regime, bits)
             assert np.abs(by_block - 1).max() <= 2 * TOLERANCES[bits], (regime, bits)  # One block is a small sample.
+
+
+def test_dead_weights_leave_their_neighbours_grid_when_the_moments_are_not_pooled():
+    assert abs(relative_sizes(["Half die"], 60_000, blocks=4, b1=0.99)[4].mean() - 1) <= TOLERANCES[4]
