@@ -100,7 +100,7 @@ class Accumulator:
             return emit(inner, state.acc_grads, params, extra)
 
         zeros = optax.tree.zeros_like(jax.eval_shape(due, state.inner_opt_state)[1])
-        inner, updates = lax.cond(state.mini_step == 0, due, lambda inner: (inner, zeros), state.inner_opt_state)
+        inner, updates = _cond(state.mini_step == 0, due, lambda inner: (inner, zeros), state.inner_opt_state)
         return updates, state._replace(inner_opt_state=inner)
 
     def add(self, state: optax.MultiStepsState, grads: PyTree) -> optax.MultiStepsState:
@@ -128,7 +128,7 @@ class Accumulator:
             params, (inner, _) = update_and_apply(params, (inner, state.acc_grads), None, extra, from_mean.update)
             return params, inner
 
-        params, inner = lax.cond(state.mini_step == 0, due, lambda *kept: kept, params, state.inner_opt_state)
+        params, inner = _cond(state.mini_step == 0, due, lambda *kept: kept, params, state.inner_opt_state)
         return params, state._replace(inner_opt_state=inner)
 
     def _config(self, inner_state: PyTree) -> Config:
@@ -138,11 +138,11 @@ class Accumulator:
         return dataclasses.replace(self.config, block_size=next(blocks, self.config.block_size))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class _Static:
-    """Options may hold masks, which have no hash."""
+    """Options may hold masks, which have no hash. `fuse` compares their contents by itself."""
 
-    config: Config
+    config: Config = dataclasses.field(compare=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -163,6 +163,13 @@ class _FromMean:
         grads = boxed_like(mean.inner, values, groups, params)
         updates, new = self.inner.update(grads, old, params, **extra)
         return updates, (jax.tree.map(keep_type, old, new), mean)
+
+
+def _cond(condition: jax.Array, yes: Callable[..., Any], no: Callable[..., Any], *operands: PyTree) -> Any:
+    """Outside `jit`, `lax.cond` would compile both sides at every call."""
+    if isinstance(condition, jax.core.Tracer):
+        return lax.cond(condition, yes, no, *operands)
+    return (yes if condition else no)(*operands)
 
 
 def _dtypes(grads: PyTree) -> list[np.dtype]:

@@ -124,3 +124,14 @@ def test_a_wrapper_inside_the_kernel_gives_what_it_does_outside(name, implementa
         chex.assert_trees_all_equal(*moments)
         results.append(params)
     assert oracle.error(*results, PARAMS) < 1e-5
+
+
+@steps
+def test_eager_steps_stop_compiling(step, caplog):
+    tx, params = lowbit.accumulate(lowbit.sgd(0.1, 0.9), 2, bits=8), jnp.ones((64, 128))
+    carry = params, tx.init(params)
+    for count in range(6):
+        with jax.log_compiles(count >= 4):
+            carry = step(tx, params, carry[1], carry[0])
+    assert "Compiling" not in caplog.text
+    np.testing.assert_allclose(carry[0], 1 - 0.1 * (1 + 1.9 + 2.71), atol=0.01)
