@@ -79,7 +79,7 @@ def _with_errors(program: Program) -> Program:
         op = op._replace(args=tuple(moved[i] for i in op.args))
         ops.append(op)
         result = len(ops) - 1
-        if op.name in _INEXACT and op.dtype == _F32:
+        if op.name in _INEXACT and op.dtype == _F32 and not _rounds_to_whole(op, ops):
             inputs.append(Port(Kind.SCALAR, _F32))
             error = add("input", [], Kind.SCALAR, len(inputs) - 1)
             size = result
@@ -89,6 +89,11 @@ def _with_errors(program: Program) -> Program:
         moved.append(result)
     results = tuple(moved[i] for i in program.results)
     return dataclasses.replace(program, inputs=tuple(inputs), ops=tuple(ops), results=results, aliases=())
+
+
+def _rounds_to_whole(op: Op, ops: Sequence[Op]) -> bool:
+    """Every device does that exactly, and an error in proportion to such a sum would hide any wrong code."""
+    return op.name == "add" and any(ops[i].name == "const" and 2**23 <= ops[i].constant < 2**24 for i in op.args)
 
 
 def _sample(port: Port, layout: Layout, random: np.random.Generator) -> np.ndarray:
