@@ -93,7 +93,7 @@ def _with_errors(program: Program) -> Program:
 
 def _rounds_to_whole(op: Op, ops: Sequence[Op]) -> bool:
     """Every device does that exactly, and an error in proportion to such a sum would hide any wrong code."""
-    return op.name == "add" and any(ops[i].name == "const" and 2**23 <= ops[i].constant < 2**24 for i in op.args)
+    return op.name == "add" and any(ops[i].name == "const" and 2**23 <= ops[i].constant.item() < 2**24 for i in op.args)
 
 
 def _sample(port: Port, layout: Layout, random: np.random.Generator) -> np.ndarray:

@@ -16,7 +16,7 @@ from ...blocks import FOLDED_ROWS, REDUCTIONS, Kind, Program, identity
 from ._llvm import Function, Register, i64
 from ._packing import pack, unpack
 from ._passes import Pass, products_to_fuse, split
-from ._positions import regrouped
+from ._rewrites import rewritten
 from ._vectors import Vectors
 
 _LANES, _BATCH_ELEMENTS = 16, 2048
@@ -29,7 +29,7 @@ def generate(program: Program, ragged: bool, width: int) -> str:
 
     Unless `ragged`, every block must be full, and no port may have `rows`.
     """
-    return _Emitter(regrouped(program), ragged, width).text()
+    return _Emitter(rewritten(program), ragged, width).text()
 
 
 class _Block(NamedTuple):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ...blocks import REDUCTIONS, Kind, Op, Program
-from ._positions import same_in_every_block
 
 
 class Pass(NamedTuple):
@@ -44,7 +43,7 @@ def products_to_fuse(program: Program) -> dict[int, int]:
     Left to LLVM, the choice could differ between a full block and a short one, and so between two ways to shard.
     A sum that is an output stays apart, so that `step` gives the bits of `update` and then `apply_updates`.
     """
-    ops, rounds = program.ops, _rounds(program)
+    ops, tabled = program.ops, _same_in_every_block(program)
     uses = collections.Counter([*(i for op in ops for i in op.args), *program.results])
     return {
         total: i
@@ -52,14 +51,24 @@ def products_to_fuse(program: Program) -> dict[int, int]:
         if op.name in ("add", "sub") and (op.kind, op.dtype) == (Kind.ELEMENT, np.float32)
         if total not in program.results
         for i in op.args
-        if ops[i].name == "mul" and ops[i].kind == Kind.ELEMENT and uses[i] == 1 and rounds[i] == rounds[total]
+        if ops[i].name == "mul" and ops[i].kind == Kind.ELEMENT and uses[i] == 1 and i not in tabled
     }
+
+
+def _same_in_every_block(program: Program) -> list[int]:
+    """The element operations that depend on nothing but the lane and scalars."""
+    found: list[int] = []
+    for i, op in enumerate(program.ops):
+        varying = {j for j in op.args if program.ops[j].kind != Kind.SCALAR}
+        if op.name == "lane" or (op.kind == Kind.ELEMENT and varying and varying.issubset(found)):
+            found.append(i)
+    return found
 
 
 def split(program: Program) -> list[Pass]:
     """The passes in order. The first is made only once, and saves what is the same in every block."""
     ops, rounds = program.ops, _rounds(program)
-    passes = [Pass([], [], same_in_every_block(program), set(), [], [])]
+    passes = [Pass([], [], _same_in_every_block(program), set(), [], [])]
     computed_by = dict.fromkeys(passes[0].per_element, passes[0])
     has_written = False
     for number in range(max(rounds) + 1):
@@ -90,6 +99,7 @@ def split(program: Program) -> list[Pass]:
 
 
 def _is_worth_saving(ops: Sequence[Op], op: Op) -> bool:
-    """A mask takes longer to pack than to compute again, and so does one step from a float's bits."""
+    """Masks, widened inputs, and what is one step from a float's bits all take longer to save than to compute again."""
     sources = {ops[i].name for i in op.args}
-    return op.dtype != np.bool_ and op.name != "bitcast" and sources != {"bitcast", "const"}
+    is_widened = op.name == "convert" and sources == {"input"}
+    return not (op.dtype == np.bool_ or op.name == "bitcast" or is_widened or sources == {"bitcast", "const"})

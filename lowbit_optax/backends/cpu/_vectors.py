@@ -132,7 +132,10 @@ class Vectors:
     def _extreme(self, test: str, x: Register, y: Register) -> Register:
         """A maximum or minimum that keeps NaN, as XLA's does. One instruction when `y` is a constant."""
         result = self.select(self.compare(test, _F32, y, x), y, x)
-        return result if _is_constant(y) else self.select(self.compare("ne", _F32, y, y), y, result)
+        if _is_constant(y):
+            return result
+        all_ones = self.cast("sext", self.compare("ne", _F32, y, y), "i32")  # That is a NaN too.
+        return self.cast("bitcast", self.f.binary("or", self.cast("bitcast", result, "i32"), all_ones), "float")
 
     def _convert(self, x: Register, source: np.dtype, target: np.dtype) -> Register:
         if source == np.float16:
