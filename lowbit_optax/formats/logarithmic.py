@@ -10,6 +10,9 @@ from .dither import round_bits
 
 _UNIT = 2.0**-32  # Takes a word of noise to [-0.5, 0.5].
 _MARGIN = 1 + 2.0**-19  # On the gap, so that no rounding error takes the least value past the last code.
+# Last bits of room at each end. XLA may compute a value twice, once for the range, and fuse other products each time.
+# It also puts a block of equal values in the middle of the grid, which a pool relies on.
+_SLACK = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,7 @@ class Logarithmic(Format):
     def encode(self, values: Array, old_scale: Array, noise: Noise, zero: int = 0) -> tuple[Array, Array]:
         """`zero` is the code to give in place of 0."""
         low, high = positive_range(values)
+        low, high = low - _SLACK, high + _SLACK
         gap = (high - low).astype(jnp.float32) * (_MARGIN / (self.levels - 1)) + 1
         dropped, dither = 23 - self._mantissa, as_bits(noise.element).astype(jnp.float32)
         # Codes count from the exact top, which is dithered on its own: a block that grows or decays as a whole
@@ -55,8 +59,7 @@ class Logarithmic(Format):
             place = (high - as_bits(values)).astype(jnp.float32) * (1 / gap) + (dither * _UNIT + 1.5)
         else:
             packed = round_bits(as_bits(gap) - ONE, dropped, noise.block) >> dropped
-            # Or a rounding error could take the greatest value to code 0. A pool needs equal values to get code 3.
-            high += ((high - low) >> 21) + (2 if self.levels > 3 else 1)
+            high += ((high - low) >> 21) + 1  # Or a rounding error could take the greatest value to code 0.
             place = self._leaning_place(values, high, gap, dither)
         codes = select(is_positive(values), place, float(zero)).astype(jnp.int32)
         return codes, (round_bits(high, self._mantissa + 4, noise.block) << 1) | packed

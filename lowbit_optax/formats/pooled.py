@@ -28,13 +28,14 @@ class Pool:
 
     ratio: NarrowRatio | Ternary
     partner: Any  # A Logarithmic, or with a Ternary a Centred.
+    flat_gap: int = 1023  # Up to this gap in the partner's word, its values are as one, and none has a high half of 0.
 
     def decode(self, low: Array, high: Array, first: Array, second: Array) -> tuple[Array, Array]:
         """The ratio and the partner, from their stored codes and scale words."""
         levels, bits = self.ratio.levels, self.ratio.bits
         has_ratio, has_partner = (is_any_set(half) | (first >= 0) for half in (low, high))
         # Without its low bits, a number is taken to be in the middle of those that it may have been.
-        is_unsure = ~has_ratio & has_partner & (second & GAP_MASK > 0)
+        is_unsure = ~has_ratio & has_partner & (second & GAP_MASK > self.flat_gap)
         number, factor = (low | (high << bits)) + levels // 2, np.int32(2**16 // levels + 1)
         offset = select(is_unsure, (levels // 2 + (2**bits - 1) // 2) * factor, levels // 2 * factor)
         partner = (number * select(has_partner, factor, 0) + offset) >> 16  # Divides by `levels`, to the nearest.
@@ -79,5 +80,5 @@ _ratio4 = functools.partial(NarrowRatio, "ratio4", 4, pooled=True)
 POOLS = {
     ("ratio4", "log4"): Pool(_ratio4(levels=21, fine=5), Logarithmic("log4", 4, levels=12)),
     ("ratio4", "log2"): Pool(_ratio4(levels=9, fine=2), Logarithmic("log2", 2, levels=7)),
-    ("ratio2", "log2"): _TernaryPool(Ternary("ratio2", 2, relative=True, pooled=True), Centred()),
+    ("ratio2", "log2"): _TernaryPool(Ternary("ratio2", 2, relative=True, pooled=True), Centred(), flat_gap=0),
 }

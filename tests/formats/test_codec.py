@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from lowbit_optax.formats import FORMATS, Codec, choose
-from lowbit_optax.formats.base import Noise
+from lowbit_optax.formats import FORMATS, Codec, choose, logarithmic
+from lowbit_optax.formats.base import Noise, positive_range
 from lowbit_optax.formats.pooled import POOLS
 
 # Every format, and each pooled pair, with the relative error allowed in one round trip of the first moment.
@@ -114,12 +114,20 @@ def test_a_positive_value_never_becomes_zero(name):
     assert (round_trip((name,))([values])[2][0] > 0).all()
 
 
+@pytest.mark.parametrize("error", [0, 4])
 @pytest.mark.parametrize(
     "grid",
     [*(FORMATS[f"log{bits}"] for bits in (2, 4, 8, 16)), *(POOLS["ratio4", name].partner for name in ("log2", "log4"))],
     ids=str,
 )
-def test_the_most_extreme_dither_keeps_both_ends_on_the_grid(grid):
+def test_the_most_extreme_dither_keeps_both_ends_on_the_grid(grid, error, monkeypatch):
+    """So does an `error` in the last bits of the range, which XLA may take from another computation of the values."""
+
+    def narrowed(values):
+        low, high = positive_range(values)
+        return jnp.minimum(low + error, high - error), high - error
+
+    monkeypatch.setattr(logarithmic, "positive_range", narrowed)
     rng = np.random.default_rng(0)
     least = rng.integers(2**23, 2**24, 100_000)
     ends = np.stack([least, least + np.exp2(rng.uniform(-1, 30.9, least.size)).astype(int)], 1)
