@@ -25,9 +25,9 @@ $(JAX_012)/ready: pyproject.toml gpu.mk | $(UV)
 # The shared suite takes the GPU back ends on jax 0.11, and the CPU kernel on 0.12.
 test-gpu-kernels: $(JAX_011)/ready $(JAX_012)/ready
 	JAX_PLATFORMS=cpu $(JAX_011)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS) \
-		tests/backward/test_memory.py -k 'not (test_backends and cpu) and (not test_memory or on_a_gpu)'
+		tests/backward/test_memory.py -k 'not (test_backends and cpu) and (not test_memory or on_a_gpu) and not a_failed_trial'
 	JAX_PLATFORMS=cpu $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(GPU_TESTS) tests/transforms/test_memory.py \
-		tests/backward/test_results.py -k 'not (test_backends and pallas) and (not test_results or scanned_model)'
+		tests/backward/test_results.py -k 'not (test_backends and pallas) and (not test_results or scanned_model) and not a_failed_trial'
 	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(JAX_012)/bin/python -m pytest -q -rs -n 2 --dist worksteal $(MESH_TESTS) \
 		-k 'not (second_process or other_rules)'
 

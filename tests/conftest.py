@@ -1,9 +1,17 @@
 import collections
+import os
+import sys
 
 import jax
 import pytest
 
-from tests.backends.gpu import needs
+# Most tests take longer to compile than to run, and with these two settings XLA compiles three times as fast. Later
+# versions lack the first. They, and --whole-grids, test what XLA makes by default.
+IS_HASTY = jax.__version_info__ < (0, 11) and "--whole-grids" not in f"{sys.argv} {os.environ.get('PYTEST_ADDOPTS')}"
+if IS_HASTY:
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+from tests.backends.gpu import needs  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -27,6 +35,12 @@ def pytest_collection_modifyitems(config, items):
         dropped.update(unseen)
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(autouse=True)
+def compile_quickly(request):
+    if IS_HASTY:
+        jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("long_running"))
 
 
 @pytest.fixture(

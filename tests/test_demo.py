@@ -6,6 +6,7 @@ from examples import demo, transformer
 TEXT = "Naïve café, line one.\nAnd line two.\n" * 60
 
 
+@pytest.mark.long_running
 def test_the_demo_trains_at_every_width(tmp_path):
     (tmp_path / "text").write_text(TEXT, encoding="utf-8")
     results = demo.main([str(tmp_path / "text"), "--steps", "20", "--plot", str(tmp_path / "plot.png")])

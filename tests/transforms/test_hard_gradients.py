@@ -8,6 +8,7 @@ import pytest
 import lowbit_optax as lowbit
 from benchmarks.replay import relative_error, replay, size
 
+pytestmark = pytest.mark.long_running
 SHAPE = (32, 128)
 SIZES = {8: (0.95, 1.05), 4: (0.8, 1.25)}
 # The most error in any block. Updates that are zero have an error of 1, and those of a frozen state 0.9 or more.

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.long_runs import REGIMES, TOLERANCES, relative_sizes
 
+pytestmark = pytest.mark.long_running
 # These need the full run to differ from plain noise, or to have any gradient.
 SLOW = {"One step in 3,000", "Half sleep for 20,000 steps at a time", "Fading"}
 

@@ -85,6 +85,7 @@ def test_float32_weights_are_left_alone():
     chex.assert_trees_all_equal(tx.update(params, tx.init(params), params)[0], params)
 
 
+@pytest.mark.long_running
 def test_a_pure_bfloat16_model_reaches_the_loss_of_float32():
     data = oracle.normal({"x": (1024, 64), "teacher": (64, 16), "noise": (1024, 16)}, seed=1)
     targets = jnp.tanh(data["x"] @ data["teacher"] / 8) + 0.2 * data["noise"]

@@ -28,7 +28,7 @@ def reference(dtype, bits):
 
 @pytest.mark.parametrize(
     "architecture",
-    [x if x in ("sm_80", "sm_90") else pytest.param(x, marks=pytest.mark.slow) for x in gpu_code.ARCHITECTURES],
+    [x if x == "sm_90" else pytest.param(x, marks=pytest.mark.slow) for x in gpu_code.ARCHITECTURES],
 )
 def test_adamw(architecture, monkeypatch):
     # Hopper has the tightest limit, so it takes the 16-bit weights too.
