@@ -94,8 +94,6 @@ def _body(kernel: Kernel, capability: int | None, *refs: Any) -> None:
             value = inline(op, functools.partial(_ptx.compute, ptx), (), op.args)
         elif op.name == "clamp":
             value = lax.min(lax.max(args[0], -args[1]), args[1])
-        elif op.name == "nearest":
-            value = jnp.round(args[0]).astype(op.dtype)
         elif op.name == "byte_plus":
             value = args[0].astype(op.dtype) + op.value
         elif op.name == "with_neighbours":

@@ -268,9 +268,6 @@ class _Emitter:
 
     def _apply(self, vectors: Vectors, i: int, values: dict[int, Register]) -> Register:
         op = self.program.ops[i]
-        first = self.program.ops[op.args[0]]
-        if (op.name, op.dtype, first.name) == ("convert", _I32, "round") and first.args[0] in values:
-            return vectors.nearest(values[first.args[0]])
         product = self.fused.get(i)
         sources = op.args if product is None else (*self.program.ops[product].args, sum(op.args) - product)
         args = [values.get(j) or self._scalar(vectors, j) for j in sources]

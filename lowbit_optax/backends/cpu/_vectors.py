@@ -125,10 +125,6 @@ class Vectors:
     def multiply_add(self, x: Register, y: Register, z: Register) -> Register:
         return self._intrinsic("fmuladd", x, y, z)
 
-    def nearest(self, x: Register) -> Register:
-        """Rounds to an int32, in one instruction."""
-        return self.f.call(self.type("i32"), f"llvm.lrint.{self._suffix('i32')}.{self._suffix('float')}", x)
-
     def _extreme(self, test: str, x: Register, y: Register) -> Register:
         """A maximum or minimum that keeps NaN, as XLA's does. One instruction when `y` is a constant."""
         result = self.select(self.compare(test, _F32, y, x), y, x)

@@ -16,7 +16,6 @@ _ON_ONE = {
     ("sqrt", "float32", "float32"): "sqrt.approx.ftz.f32 $0, $1;",
     ("rsqrt", "float32", "float32"): "rsqrt.approx.ftz.f32 $0, $1;",
     ("convert", "float32", "int32"): "cvt.rzi.s32.f32 $0, $1;",
-    ("nearest", "float32", "int32"): "cvt.rni.s32.f32 $0, $1;",
     # LLVM would select once for each condition.
     ("finite_if", "float32", "float32"): "{ .reg .pred p; .reg .f32 x; setp.gt.s32 p, $2, $3; abs.f32 x, $1; "
     "setp.lt.and.f32 p, x, 0f7F800000, p; selp.f32 $0, $1, 0f00000000, p; }",

@@ -120,7 +120,6 @@ class Kernel(NamedTuple):
     - "clamp" holds its first argument between its second and the negative of that.
     - "finite_if" is its first argument if that is finite and its second is above its third, and otherwise zero.
     - "high_half" is the bfloat16 with the high bits of an int32.
-    - "nearest" is "round" and then "convert".
     - "byte_plus" converts a uint8 and adds the number that is its value.
     - "with_neighbours" converts a uint8, and may add the bits of others in the same vector.
     - Masks and shifts may be on uint8.

@@ -34,8 +34,6 @@ def compute(builder: KernelBuilder, op: Op, args: list[Value], in_bytes: bool) -
         masked = x.args[0]
         if masked.op.name == "and" and masked.args[1].constant == _HIGH_HALF:
             return builder.emit("high_half", masked.args[:1], op.dtype, masked.op.kind)
-    if op.name == "convert" and op.dtype == np.int32 and x.op.name == "round":
-        return builder.emit("nearest", x.args, op.dtype, x.op.kind)
     if op.name == "mul" and op.dtype == np.uint32 and args[1].constant is not None and _is_position(x):
         return _multiplied(x, args[1].constant)
     if in_bytes and op.name == "add" and op.dtype == np.int32 and args[1].constant is not None and (byte := _byte(x)):

@@ -43,7 +43,6 @@ _TEMPLATES = {name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()} | {
     "reduce_sum": "tl.reduce({0}, 1, tl.standard._sum_combine)",
     "barrier": "tl.debug_barrier()",
 }
-_TEMPLATES["nearest"] = _TEMPLATES["round"] + ".to({type})"
 _FOR_INTEGERS = {"div": "{0} // {1}", "neg": "~{0} + 1"}
 # Triton's own pass over a NaN, where XLA's return it.
 _ANY_NAN = _TEMPLATES["reduce_sum"].format("tl.where({0} == {0}, 0.0, {0})")

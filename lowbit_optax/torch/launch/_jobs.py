@@ -123,13 +123,12 @@ class ByAddress:
         addresses, numbers = itertools.count(), itertools.count()
         batches: dict[Any, tuple[list[Any], list[int], list[int]]] = collections.defaultdict(lambda: ([], [], []))
         for routine, tensors, given, _ in jobs:
-            batch = batches[
-                (routine.launcher, routine.device) if isinstance(routine.runner, Script) else routine.runner
-            ]
+            is_script = isinstance(routine.runner, Script)
+            batch = batches[routine.launcher if is_script else routine.runner, routine.device]
             batch[0].append(routine.runner)
             batch[1].extend(itertools.islice(addresses, len(tensors)))
             batch[2].extend(itertools.islice(numbers, len(given)))
-        self._batches = [(key, tuple(x), np.array(y), np.array(z)) for key, (x, y, z) in batches.items()]
+        self._batches = [(*key, tuple(x), np.array(y), np.array(z)) for key, (x, y, z) in batches.items()]
         self._offloading = {
             routine.device
             for routine, tensors, _, own in jobs
@@ -139,10 +138,10 @@ class ByAddress:
     def prepare(self, numbers: np.ndarray) -> Callable[[], None]:
         """Compiles what the jobs need, and returns the function that runs them with these float32 numbers."""
         starts = [
-            functools.partial(key, self.addresses[places], numbers[theirs])
-            if isinstance(key, InPlace)
-            else key[0](runners, self.addresses[places], numbers[theirs], key[1])
-            for key, runners, places, theirs in self._batches
+            functools.partial(start, self.addresses[places], numbers[theirs])
+            if isinstance(start, InPlace)
+            else start(runners, self.addresses[places], numbers[theirs], device)
+            for start, device, runners, places, theirs in self._batches
         ]
 
         def run() -> None:

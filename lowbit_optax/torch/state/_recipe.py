@@ -138,9 +138,8 @@ class Store:
         if self._model is self:
             return specs
         old, new = (Layout.of(store.shape, self.setting.block_size) for store in (self._model, self))
-        shapes = {(): (), old.scales_shape: new.scales_shape} | {
-            old.codes_shape(n): new.codes_shape(n) for n in (1, 2, 4)
-        }
+        shapes = {old.codes_shape(n): new.codes_shape(n) for n in (1, 2, 4)}
+        shapes |= {old.scales_shape: new.scales_shape, (): ()}
         return [Spec.of(jax.ShapeDtypeStruct(shapes[spec.struct.shape], spec.in_jax)) for spec in specs]
 
     def _keys(self) -> dict[int, str]:
