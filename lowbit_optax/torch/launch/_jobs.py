@@ -128,7 +128,7 @@ class ByAddress:
             batch[0].append(routine.runner)
             batch[1].extend(itertools.islice(addresses, len(tensors)))
             batch[2].extend(itertools.islice(numbers, len(given)))
-        self._batches = [(*key, tuple(x), np.array(y), np.array(z)) for key, (x, y, z) in batches.items()]
+        self._batches = [(key, tuple(x), np.array(y), np.array(z)) for key, (x, y, z) in batches.items()]
         self._offloading = {
             routine.device
             for routine, tensors, _, own in jobs
@@ -141,7 +141,7 @@ class ByAddress:
             functools.partial(start, self.addresses[places], numbers[theirs])
             if isinstance(start, InPlace)
             else start(runners, self.addresses[places], numbers[theirs], device)
-            for start, device, runners, places, theirs in self._batches
+            for (start, device), runners, places, theirs in self._batches
         ]
 
         def run() -> None:

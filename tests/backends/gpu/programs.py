@@ -89,6 +89,8 @@ def arithmetic():
             w("bitcast", w("and", w("bitcast", y, dtype=I32), w.constant(-(2**16), I32)), dtype=F32), jnp.bfloat16
         )
     )
+    is_finite = w("lt", w("abs", x), w.constant(np.inf, F32), dtype=bool)
+    w.write(w("select_n", w("and", w("ge", i, w.constant(2**24, I32), dtype=bool), is_finite), w.constant(0, F32), x))
     w.write(w.convert(w("round", w("div", w.convert(w("and", i, w.constant(-4, I32)), F32), w.constant(8, F32))), I32))
     w.write(w("add", w.convert(w.read(ELEMENT, U8), I32), w.constant(-10, I32)))
     w.write(w("round", w("div", x, w.constant(4, F32))))

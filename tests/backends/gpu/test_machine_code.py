@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import lowbit_optax as lowbit
@@ -23,6 +24,8 @@ def reference(dtype, bits):
     """Weights, a state with a history, and the CPU kernel's next step."""
     tx, params = lowbit.adamw(1e-3, bits=bits), oracle.normal({"w": (16, 256)}, dtype=jnp.dtype(dtype))
     _, history = oracle.train(tx, params, 3)
+    for name, rows in (("mu", np.s_[::4]), ("nu", np.s_[1::4])):  # A pooled pair's kernel must see that.
+        history = optax.tree.set(history, **{name: {"w": optax.tree.get(history, name)["w"].at[rows].set(0)}})
     return params, history, oracle.train(tx, params, 1, state=history, first=3)
 
 
