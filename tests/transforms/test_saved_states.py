@@ -31,6 +31,8 @@ CASES |= {
     "v1-ademamix-4-kahan": lowbit.ademamix(0.1, bits=4, min_size=0, weight_rounding="kahan"),
     "v1-lion-residual8": lowbit.lion(0.1, min_size=0, block_size=32, weight_rounding="residual8"),
 }
+# Pooled pairs again, with the flag in their scale words.
+CASES |= {f"v1-adam-{name}-flagged": CASES[f"v1-adam-{name}"] for name in ("4", "4-2", "ratio2")}
 # When these were saved, a signed moment took 4 bits under `bits=2`.
 WIDER = {"v1-adam-2": CASES["v1-adam-ratio2"], "v1-sgd-2": CASES["v1-sgd-signed2"]}
 WIDER["v1-adam-2-4"] = lowbit.adam(0.1, bits={"mu": 2, "nu": 4}, min_size=0)
