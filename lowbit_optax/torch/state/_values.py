@@ -18,7 +18,7 @@ Rows: TypeAlias = slice | EllipsisType  # a range of the first axis, or the whol
 Reader: TypeAlias = Callable[[Rows], torch.Tensor]  # What it returns may be shared, and must not be written.
 
 # Smaller or more pieces would cost more in calls than they save in memory.
-_LEAST_PIECE, _MOST_PIECES = 2**18, 32
+_LEAST_PIECE, _MOST_PIECES = 2**17, 64
 
 
 @dataclasses.dataclass(frozen=True)
