@@ -8,7 +8,7 @@ import numpy as np
 from ...blocks import REDUCTIONS, Op
 from ._llvm import Function, Register, i64
 
-_F32, _I32, _U32 = map(np.dtype, (np.float32, np.int32, np.uint32))
+_F32 = np.dtype(np.float32)
 _INTEGER = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
